@@ -1,0 +1,80 @@
+"""The syntax of keys, and of the names that a record belongs to."""
+
+import re
+from collections.abc import Sequence
+from uuid import UUID
+
+from onceward.core.errors import InvalidKey, SetupError
+
+MAX_KEY_CHARACTERS = 255
+MAX_NAME_CHARACTERS = 255
+
+# RFC 9651 section 3.3.3: printable ASCII, in which only the quote and the backslash are escaped.
+_QUOTED = re.compile(r'"((?:[ !#-\[\]-~]|\\["\\])*+)"')
+_ESCAPE = re.compile(r"\\(.)")
+
+
+def unquote(value: str) -> str | None:
+    """The text of a header value that is a Structured Field string or bare. None if it is neither."""
+    value = value.strip(" \t")
+    if not value.startswith('"'):
+        return value if value.isascii() and value.isprintable() else None
+    quoted = _QUOTED.fullmatch(value)
+    return _ESCAPE.sub(r"\1", quoted[1]) if quoted else None
+
+
+def quote(key: str) -> str:
+    """The Structured Field string that `unquote` turns back into `key`."""
+    return '"' + key.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def parse_key(values: Sequence[str]) -> str | None:
+    """The key that a request's `Idempotency-Key` headers give, or None if it has no such header."""
+    if not values:
+        return None
+    key = unquote(values[0])
+    if key is None:
+        raise InvalidKey(
+            "Idempotency-Key is malformed. Send printable ASCII, either bare or as one quoted string "
+            'in which only \\" and \\\\ are escaped.'
+        )
+    if len(values) > 1 and any(unquote(other) != key for other in values):
+        raise InvalidKey("Idempotency-Key was given twice with different values. Send it once.")
+    return check_key(key)
+
+
+def check_key(key: object) -> str:
+    """A key as it is stored. Ids of messages and jobs may be any printable text, an integer or a UUID."""
+    text = _as_text(key)
+    if text is None:
+        raise InvalidKey(f"A key is a string, an integer or a UUID, not {type(key).__name__}.")
+    if not text:
+        raise InvalidKey("The idempotency key is empty. Send a unique value, such as a UUID.")
+    if len(text) > MAX_KEY_CHARACTERS:
+        raise InvalidKey(
+            f"The idempotency key has {len(text)} characters. Send at most {MAX_KEY_CHARACTERS}."
+        )
+    if not text.isprintable():
+        raise InvalidKey("The idempotency key holds a control character. Send printable text.")
+    return text
+
+
+def check_name(what: str, name: object) -> str:
+    """A scope or an operation as it is stored."""
+    text = _as_text(name)
+    if not text or text.isspace() or len(text) > MAX_NAME_CHARACTERS or not text.isprintable():
+        got = "None" if name is None else f"an unfit {type(name).__name__}"
+        raise SetupError(
+            f"The {what} must be 1 to {MAX_NAME_CHARACTERS} printable characters, an integer or a UUID; "
+            f"got {got}."
+        )
+    return text
+
+
+def _as_text(value: object) -> str | None:
+    # Other objects are refused: their str() may be an address, or the same for every caller.
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int | UUID) and not isinstance(value, bool):
+        return str(value)
+    return None
