@@ -1,0 +1,87 @@
+"""Fixtures for real servers. Each starts when a test first asks for it, once per pytest worker."""
+
+import contextlib
+import os
+
+import pytest
+
+from tests.support.postgres import Postgres, fresh_database
+from tests.support.processes import Process
+from tests.support.programs import MissingProgram
+from tests.support.proxy import Proxy
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    if call.excinfo and call.excinfo.errisinstance(MissingProgram):
+        reason = str(call.excinfo.value)
+        call.excinfo = pytest.CallInfo.from_call(lambda: pytest.skip(reason), call.when).excinfo
+    report = yield
+    if report.skipped and not hasattr(report, "wasxfail") and item.config.getoption("fail_on_skip"):
+        _fail_skipped(report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.skipped and collector.config.getoption("fail_on_skip"):
+        _fail_skipped(report)
+    return report
+
+
+def _fail_skipped(report):
+    report.outcome = "failed"
+    report.longrepr = f"--fail-on-skip: {report.longrepr[2]}"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fail-on-skip", action="store_true", help="count a skipped test as a failure")
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path / 'test.db'}"
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """The suite's own server. A test that stops or crashes it starts it again."""
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres_server_url(request):
+    """Where test databases are made: ONCEWARD_TEST_POSTGRES_URL, or else the suite's own server."""
+    return os.environ.get("ONCEWARD_TEST_POSTGRES_URL") or request.getfixturevalue("postgres").url
+
+
+@pytest.fixture
+def postgres_url(postgres_server_url):
+    with fresh_database(postgres_server_url) as url:
+        yield url
+
+
+@pytest.fixture
+def spawn():
+    """`spawn(uvicorn("module:app"))` starts a Process for this test, and shows its output on failure."""
+    with contextlib.ExitStack() as stack:
+
+        def start(process: Process) -> Process:
+            stack.callback(lambda: print(f"--- {' '.join(process.command)}\n{process.output[-20_000:]}"))
+            return stack.enter_context(process)
+
+        yield start
+
+
+@pytest.fixture
+def proxy():
+    """`proxy(url)` puts a Proxy in front of a server for this test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda url: stack.enter_context(Proxy(url))
