@@ -5,10 +5,13 @@ import os
 
 import pytest
 
+from tests.support.mysql import MySQL
+from tests.support.pgbouncer import PgBouncer
 from tests.support.postgres import Postgres, fresh_database
 from tests.support.processes import Process
-from tests.support.programs import MissingProgram
+from tests.support.programs import MYSQL_FLAVOUR, MissingProgram, find
 from tests.support.proxy import Proxy
+from tests.support.rabbitmq import RabbitMQ
 
 
 @pytest.hookimpl(wrapper=True)
@@ -66,6 +69,45 @@ def postgres_server_url(request):
 def postgres_url(postgres_server_url):
     with fresh_database(postgres_server_url) as url:
         yield url
+
+
+@pytest.fixture
+def pgbouncer():
+    """`pgbouncer(postgres_url)` gives the URL of the same database through a transaction-mode pooler."""
+    find("pgbouncer")
+    with contextlib.ExitStack() as stack:
+        yield lambda url, **settings: stack.enter_context(PgBouncer(url, **settings)).url
+
+
+@pytest.fixture(scope="session")
+def mysql():
+    """MariaDB, or MySQL itself under ONCEWARD_TEST_MYSQL=mysql."""
+    with MySQL(MYSQL_FLAVOUR) as server:
+        yield server
+
+
+@pytest.fixture
+def mysql_url(mysql):
+    with mysql.database() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def rabbitmq():
+    with RabbitMQ() as server:
+        yield server
+
+
+@pytest.fixture
+def rabbitmq_url(rabbitmq):
+    with rabbitmq.virtual_host() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    """The browser's path, for Playwright's `executable_path`."""
+    return str(find("chromium"))
 
 
 @pytest.fixture

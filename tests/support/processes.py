@@ -18,7 +18,7 @@ from typing import Self, TypeVar
 import httpx
 import psutil
 
-from tests.support.programs import IS_ROOT, ROOT
+from tests.support.programs import ROOT
 
 HOST = "127.0.0.1"
 # Below the ephemeral range, so no outgoing connection takes a port while its server restarts.
@@ -74,21 +74,6 @@ def answers_http(url: str) -> bool:
     except httpx.TransportError:
         return False
     return True
-
-
-def unprivileged_user() -> str | None:
-    """The user for servers that refuse to run as root; None when we are not root."""
-    return "nobody" if IS_ROOT else None
-
-
-def server_folder(name: str) -> Path:
-    """A new temporary folder that `unprivileged_user()` owns. The caller removes it."""
-    folder = Path(tempfile.mkdtemp(prefix=f"onceward-{name}-"))
-    if user := unprivileged_user():
-        import pwd
-
-        os.chown(folder, pwd.getpwnam(user).pw_uid, -1)
-    return folder
 
 
 class Process:

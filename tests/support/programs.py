@@ -1,6 +1,6 @@
 """Where each outside program is found, and how it is installed. Uses the standard library alone.
 
-`python -m tests.support.programs [NAME...]` installs those that are missing.
+`python -m tests.support.programs [NAME...]` installs those that are missing; by default, the test suite's.
 """
 
 import glob
@@ -46,17 +46,19 @@ PROGRAMS = {
         conda="rabbitmq-server",
         folders=("/usr/lib/rabbitmq/bin",),
     ),
-    "pgbouncer": Program(("pgbouncer",), apt="pgbouncer", conda="pgbouncer"),
+    "pgbouncer": Program(("pgbouncer",), apt="pgbouncer"),
     "chromium": Program(
         ("chromium", "chromium-browser", "google-chrome", "Google Chrome"),
         apt="chromium",
         folders=("/Applications/Google Chrome.app/Contents/MacOS",),
     ),
-    "patroni": Program(("patroni",), apt="patroni", conda="patroni"),
+    "patroni": Program(("patroni",), apt="patroni"),
     "etcd": Program(("etcd",), apt="etcd-server", conda="etcd"),
     "wrk": Program(("wrk",), apt="wrk", conda="wrk"),
     "redis": Program(("redis-server",), apt="redis-server", conda="redis-server"),
 }
+MYSQL_FLAVOUR = os.environ.get("ONCEWARD_TEST_MYSQL", "mariadb")
+USED_BY_TESTS = ["postgres", MYSQL_FLAVOUR, "rabbitmq", "pgbouncer", "chromium", "patroni", "etcd", "wrk"]
 
 
 def locate(name: str) -> Path | None:
@@ -141,7 +143,7 @@ def _version_numbers(folder: str) -> list[int]:
 def main(names: list[str]) -> int:
     if unknown := set(names) - set(PROGRAMS):
         sys.exit(f"Unknown program {', '.join(sorted(unknown))}: choose from {', '.join(PROGRAMS)}")
-    still_missing = install(names or list(PROGRAMS))
+    still_missing = install(names)
     for name in still_missing:
         try:
             find(name)
@@ -151,4 +153,4 @@ def main(names: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main(sys.argv[1:] or USED_BY_TESTS))

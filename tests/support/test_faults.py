@@ -70,12 +70,12 @@ def test_a_failed_start_shows_the_output(spawn):
         spawn(Process([sys.executable, "-c", "raise SystemExit('no such ' + 'setting')"]))
 
 
-def test_servers_die_with_a_killed_test_run(spawn):
+def test_servers_die_with_a_killed_test_run(spawn, tmp_path):
     script = (
         "import time; from tests.support.processes import gunicorn\n"
         f"print(gunicorn({WSGI_APP!r}).start().port); time.sleep(60)"
     )
-    run = spawn(Process([sys.executable, "-c", script], ready=lambda: True))
+    run = spawn(Process([sys.executable, "-c", script], env={"TMPDIR": str(tmp_path)}, ready=lambda: True))
     port = int(wait_until(lambda: run.output.strip(), timeout_seconds=60))
     run.signal(signal.SIGKILL)
     wait_until(lambda: not accepts_connections(port))
