@@ -1,0 +1,29 @@
+"""Install the pinned dependencies into .venv-test, and any missing server, then run the tests.
+
+    python scripts/test.py [--no-install] [arguments of pytest]
+
+Servers come from apt-get, for root or with passwordless sudo, or else from conda-forge when micromamba is
+present. Debian's packages also enable their own system services, which the tests do not use. With
+--no-install no server is installed, and tests that lack theirs are skipped. `-n 0` runs in one process.
+"""
+
+import os
+import subprocess
+import sys
+
+from environment import ROOT, become, prepare
+
+
+def main(arguments: list[str]) -> None:
+    if {"-h", "--help"} & set(arguments):
+        print(__doc__, flush=True)
+    python = prepare("test", requirements="requirements/dev.txt")
+    os.chdir(ROOT)
+    if not {"--no-install", "-h", "--help"} & set(arguments):
+        subprocess.run([python, "-m", "tests.support.programs"])  # what stays missing is skipped
+    for_pytest = [argument for argument in arguments if argument != "--no-install"]
+    become([python, "-m", "pytest", "-n", "2", "--dist", "worksteal", "-rfEs", *for_pytest])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
