@@ -58,8 +58,8 @@ class Unfit(Exception):
         path = "".join(self.steps[::-1][:_MAX_STEPS_SHOWN])
         more = "..." if len(self.steps) > _MAX_STEPS_SHOWN else ""
         return (
-            f"The {root} holds {self.what} at {root}{path}{more}. Use plain data: JSON's types, tuples, sets, "
-            "bytes, UUIDs, decimals, dates and times, or dataclasses and models made of them."
+            f"The {root} holds {self.what} at {root}{path}{more}. Use plain data: JSON's types, "
+            "tuples, sets, bytes, UUIDs, decimals, dates and times, or dataclasses and models made of them."
         )
 
 
@@ -85,7 +85,7 @@ def plain(value: Any, *, hidden_fields: bool) -> object:
         return _columns(value)
     if isinstance(value, Mapping):
         # A multi-valued mapping of Django, Werkzeug or Starlette shows only one value per name.
-        if hasattr(kind, "getlist"):
+        if hasattr(value, "getlist"):
             return {name: value.getlist(name) for name in value}
         return dict(value.items())
     for base, convert in _BASES:
