@@ -1,0 +1,1 @@
+"""The programs under test, each run in a process of its own."""

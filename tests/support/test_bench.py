@@ -1,0 +1,48 @@
+"""The benchmark counts correct answers, and disqualifies a contestant that the database contradicts."""
+
+import sys
+from functools import partial
+
+import pytest
+
+from bench.harness import Incorrect, Settings
+from bench.transfers import TransferServer, create_books, read_books
+from tests.support.postgres import query
+from tests.support.processes import Process
+
+SETTINGS = Settings(connections=2, accounts=10)
+
+
+@pytest.fixture
+def unprotected(postgres_url, spawn):
+    create_books(postgres_url, SETTINGS.accounts)
+    process = spawn(Process([sys.executable, "-m", "bench.apps.asgi", "unprotected", "{port}", postgres_url]))
+    return TransferServer(process, SETTINGS, partial(read_books, postgres_url))
+
+
+def test_refusals_are_not_counted(unprotected, postgres_url):
+    query(postgres_url, "UPDATE accounts SET balance = 0")
+    sample = unprotected.measure("spread", 2)
+    assert sample.correct == 0
+    assert list(sample.wrong) == ["status 402"]
+
+
+def test_a_repeated_effect_disqualifies(unprotected):
+    with pytest.raises(Incorrect, match="two different answers"):
+        unprotected.measure("replay", 2)
+    with pytest.raises(Incorrect, match="twice"):
+        unprotected.verify()
+
+
+def test_answers_must_match_the_books(unprotected, postgres_url):
+    sample = unprotected.measure("hot", 2)
+    assert sample.correct > 0
+    assert not sample.wrong
+    unprotected.verify()
+
+    query(postgres_url, "UPDATE accounts SET balance = balance + 1 WHERE id = '1'")
+    with pytest.raises(Incorrect, match="balances"):
+        unprotected.verify()
+    query(postgres_url, "DELETE FROM transfers")
+    with pytest.raises(Incorrect, match="not in the database"):
+        unprotected.verify()
