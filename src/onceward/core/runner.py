@@ -1,0 +1,205 @@
+"""The two ways to run an operation.
+
+Every operation is written once, as a coroutine. Under asyncio it is awaited. For a sync caller, all that it
+awaits blocks instead of suspending, so `run_sync` finishes it in one step with no event loop.
+"""
+
+import asyncio
+import contextvars
+import functools
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, nullcontext
+from inspect import isawaitable, iscoroutine
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
+
+from onceward.core.errors import SetupError
+
+T = TypeVar("T")
+P = ParamSpec("P")
+Operation = Coroutine[Any, Any, T]
+
+
+def run_sync(operation: Operation[T]) -> T:
+    try:
+        operation.send(None)
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
+    operation.close()
+    raise SetupError("Sync code tried to wait for an event loop. Use the async interface here.")
+
+
+def blocking(method: Callable[Concatenate[Any, P], Operation[T]]) -> Callable[Concatenate[Any, P], T]:
+    """The sync form of an async method."""
+
+    @functools.wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return run_sync(method(self, *args, **kwargs))
+
+    return call
+
+
+class BlockingContext(Generic[T]):
+    """The sync form of an async context manager."""
+
+    def __init__(self, inner: AbstractAsyncContextManager[T]) -> None:
+        self._inner = inner
+
+    def __enter__(self) -> T:
+        return run_sync(self._inner.__aenter__())
+
+    def __exit__(self, *raised: Any) -> bool | None:
+        return run_sync(self._inner.__aexit__(*raised))
+
+
+class Signal(Protocol):
+    """Wakes one waiter, once. Any thread may set it."""
+
+    def set(self) -> None: ...
+
+    async def wait(self, timeout_s: float) -> None: ...
+
+
+class Runner(ABC):
+    """How an operation waits, and how it calls the database and the application."""
+
+    @abstractmethod
+    def signal(self) -> Signal: ...
+
+    @abstractmethod
+    async def sleep(self, seconds: float) -> None: ...
+
+    @abstractmethod
+    def spawn(self, operation: Operation[None]) -> None:
+        """Run `operation` in the background, outside the caller's context."""
+
+    @abstractmethod
+    async def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call the application's code."""
+
+    def io(self, operation: Operation[T]) -> Awaitable[T]:
+        """Run an operation that uses the driver."""
+        return operation
+
+    def limit(self, seconds: float) -> AbstractAsyncContextManager[object]:
+        """Raise TimeoutError after `seconds`, where the driver can be interrupted."""
+        return nullcontext()
+
+    def shield(self, operation: Operation[T]) -> Awaitable[T]:
+        """Finish `operation` even if the caller is cancelled."""
+        return operation
+
+
+class _ThreadSignal:
+    def __init__(self) -> None:
+        self._event = threading.Event()
+
+    def set(self) -> None:
+        self._event.set()
+
+    async def wait(self, timeout_s: float) -> None:
+        self._event.wait(timeout_s)
+
+
+class SyncRunner(Runner):
+    def signal(self) -> Signal:
+        return _ThreadSignal()
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def spawn(self, operation: Operation[None]) -> None:
+        isolated = contextvars.Context().run
+        threading.Thread(target=isolated, args=(run_sync, operation), name="onceward", daemon=True).start()
+
+    async def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        result = function(*args)
+        if iscoroutine(result):
+            result.close()
+            raise SetupError("Onceward was given an async function. Use AsyncOnceward for it.")
+        return result
+
+
+class _LoopSignal:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
+        self._woken: asyncio.Future[None] = self._loop.create_future()
+
+    def set(self) -> None:
+        if threading.get_ident() != self._thread:
+            self._loop.call_soon_threadsafe(self.set)
+        elif not self._woken.done():
+            self._woken.set_result(None)
+
+    async def wait(self, timeout_s: float) -> None:
+        timer = self._loop.call_later(timeout_s, self.set)
+        try:
+            await self._woken
+        finally:
+            timer.cancel()
+
+
+class AsyncRunner(Runner):
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()  # the loop holds tasks only weakly
+
+    def signal(self) -> Signal:
+        return _LoopSignal()
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    def spawn(self, operation: Operation[None]) -> None:
+        self._hold(asyncio.create_task(operation, context=contextvars.Context()))
+
+    async def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        result = function(*args)
+        return await result if isawaitable(result) else result
+
+    def limit(self, seconds: float) -> AbstractAsyncContextManager[object]:
+        return asyncio.timeout(seconds)
+
+    def shield(self, operation: Operation[T]) -> Awaitable[T]:
+        return asyncio.shield(self._hold(asyncio.create_task(operation)))
+
+    def _hold(self, task: asyncio.Task[T]) -> asyncio.Task[T]:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+
+class ThreadedRunner(AsyncRunner):
+    """For async callers of a sync driver: waits on the event loop, and uses the driver in threads.
+
+    The threads are its own, so a commit never queues behind handlers that are waiting for it.
+    """
+
+    def __init__(self, threads: int) -> None:
+        super().__init__()
+        self._threads = ThreadPoolExecutor(threads, thread_name_prefix="onceward")
+
+    async def io(self, operation: Operation[T]) -> T:
+        context = contextvars.copy_context()
+        running = asyncio.wrap_future(self._threads.submit(lambda: context.run(run_sync, operation)))
+        cancelled = None
+        # A thread cannot be interrupted, and nothing else may use its connection until it is done.
+        while not running.done():
+            try:
+                await asyncio.wait([running])
+            except asyncio.CancelledError as error:
+                cancelled = error
+        if cancelled:
+            raise cancelled from running.exception()
+        return running.result()
+
+    def limit(self, seconds: float) -> AbstractAsyncContextManager[object]:
+        return nullcontext()
+
+
+SYNC = SyncRunner()
+ASYNC = AsyncRunner()
