@@ -6,6 +6,7 @@ Each contestant imports its library for itself, so that none carries another's m
 """
 
 import sys
+from functools import partial
 
 import asyncpg
 import uvicorn
@@ -77,20 +78,20 @@ async def onceward_middleware(postgres_url):
     )
 
 
-async def behind_idemkit(postgres_url, backend):
+async def behind_idemkit(postgres_url, backend, **options):
     from idemkit import HttpConfig, IdempotencyMiddleware
 
-    config = HttpConfig(scope_mode="single_tenant")
+    config = HttpConfig(scope_mode="single_tenant", **options)
     return IdempotencyMiddleware(await unprotected(postgres_url), backend=backend, config=config)
 
 
-async def idemkit_postgres(postgres_url):
+async def idemkit_postgres(postgres_url, **options):
     from idemkit.backends.postgres import PostgresBackend, init_pg
 
     await init_pg(postgres_url)
     # A pool of its own, with one more connection for its notifications.
     backend = PostgresBackend.from_url(postgres_url, **pool_options(POOL_SIZE + 1))
-    return await behind_idemkit(postgres_url, backend)
+    return await behind_idemkit(postgres_url, backend, **options)
 
 
 async def idemkit_redis(postgres_url, redis_url):
@@ -159,8 +160,7 @@ async def dbos_datasource(postgres_url):
         config={
             "name": "bench",
             "system_database_url": postgres_url,
-            # DBOS turns prepared statements off; this is psycopg's own default.
-            "db_engine_kwargs": {**pooling, "connect_args": {"prepare_threshold": 5}},
+            "db_engine_kwargs": pooling,
             "enable_otlp": False,
             "log_level": "ERROR",
         }
@@ -173,6 +173,8 @@ BUILDERS = {
     "unprotected": unprotected,
     "onceward-middleware": onceward_middleware,
     "idemkit-postgres": idemkit_postgres,
+    # Its optional cache in the process holds every key of the replay load: the best case for it.
+    "idemkit-postgres-cached": partial(idemkit_postgres, use_local_cache=True),
     "idemkit-redis": idemkit_redis,
     "idempotency-kit-redis": idempotency_kit_redis,
     "dbos": dbos,
