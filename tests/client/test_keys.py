@@ -86,11 +86,18 @@ def test_the_key_survives_a_detour(client, server, other):
     assert (server.keys, other.keys) == ([key_of(response)] * 2, [None])
 
 
-def test_a_failure_after_see_other_does_not_pass_for_a_failed_payment(connect, server):
-    server.script(redirect(303, "/receipt"), lose)
+@pytest.mark.parametrize("failure", [lose, 401, 503], ids=["hang-up", "401", "503"])
+def test_a_failure_after_see_other_does_not_pass_for_a_failed_payment(connect, server, failure):
+    server.script(redirect(303, "/receipt"), failure)
+    client = connect(deadline=1)
+    request = client.build("POST", server.url)
     with pytest.raises(OutcomeUnknown) as raised:
-        connect(deadline=1).post(server.url)
-    assert raised.value.key == server.keys[0]
+        client.send(request)
+    server.script(answer(303, {"Location": "/receipt", **REPLAYED}), 200)
+    client.send(request)
+    client.send(request)
+    first, again, later = filter(None, server.keys)
+    assert raised.value.key == first == again != later
 
 
 def test_an_auth_challenge_keeps_the_key_and_a_streamed_body(client, server):
@@ -101,13 +108,3 @@ def test_an_auth_challenge_keeps_the_key_and_a_streamed_body(client, server):
     assert server.keys == [key_of(response)] * 3
     assert [seen.body for seen in server.seen] == [b"ab"] * 3
     assert server.seen[2].headers["authorization"].startswith("Digest")
-
-
-def test_a_401_beyond_see_other_does_not_free_the_key(client, server):
-    # An httpx auth flow answers it by sending the first request again.
-    server.script(redirect(303, "/receipt"), 401, answer(303, {"Location": "/receipt", **REPLAYED}), 200)
-    request = client.build("POST", server.url)
-    assert [client.send(request).status_code for _ in range(2)] == [401, 200]
-    client.send(request)
-    first, _, again, _, later = server.keys
-    assert first == again != later

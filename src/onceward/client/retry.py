@@ -112,9 +112,15 @@ class Retrier:
             # A bare network error would read as if the keyed request had failed.
             story = f"The request was redirected to {exchange.origin}, which gave {_name(error)}."
             raise _unsettled(intent, story) from error
-        if intent is not None:
-            exchange.label(response, intent.key)
-            intent.settled = response.status_code < 300
+        if intent is None:
+            return response
+        exchange.label(response, intent.key)
+        if response.status_code >= 400 and intent.open_attempts:
+            # After a 303, a receipt that cannot be fetched does not mean that the payment failed.
+            await exchange.close(response)
+            story = f"The request was redirected to {exchange.origin}, which gave {_name(response)}."
+            raise _unsettled(intent, story, response)
+        intent.settled = response.status_code < 300
         return response
 
     async def _send_keyed(self, exchange: Exchange[R]) -> R:
