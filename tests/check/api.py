@@ -126,6 +126,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(422, {"error": "the amount must be 5"})
         if self.has("short_of_funds") and len(api.sql("SELECT 1 FROM payments")) >= 4:
             return self.reply(402, {"error": "insufficient funds"})
+        if key is None and self.has("body_as_key"):
+            key = raw.hex()
         if key is None and self.has("null_key"):
             key = "null"
         if key is None and not self.has("optional_key"):
@@ -228,6 +230,8 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self, status, document):
         if self.has("volatile"):
             document |= {"request_id": uuid.uuid4().hex, "served": time.time(), "edge_id": uuid.uuid4().hex}
+        if self.has("live_balance"):
+            document |= {"balance": len(self.server.sql("SELECT 1 FROM payments"))}
         if self.has("echoes"):
             document |= {"you": self.caller, "bare": self.caller.split()[-1], "client_secret": "cs_hidden"}
         self.reply(status, document)

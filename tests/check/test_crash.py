@@ -41,8 +41,9 @@ def test_a_split_commit_is_found_by_the_kills_alone(crash, traits, kind):
     assert kind in report.trial("crash")["detail"]
 
 
-def test_one_commit_passes(crash):
-    report = crash()
+@pytest.mark.parametrize(("traits", "kills"), [("conflicts", 16), ("mute live_balance", 4)])
+def test_one_commit_passes(crash, traits, kills):
+    report = crash(*traits.split(), kills=kills)
     assert (report["exit_code"], report.trial("crash")["verdict"]) == (0, "passed"), report
     assert report["not_seen"] == []
 

@@ -29,7 +29,8 @@ def test_effects_are_counted(serve, check, effects, step):
 
 
 def test_late_effects_are_awaited(serve, check):
-    assert check(serve("late").url, patience="10s")["exit_code"] == 0
+    report = check(serve("late").url, "--max-writes", "5", patience="10s")
+    assert (report.named("passed"), report.named("failed")) == ({"retry", "new-key", "lost-answer"}, set())
     faulty = serve("late", "repeats_behind_replay")
     assert check(faulty.url, "--max-writes", "3", patience="10s").named("failed") == {"retry"}
 

@@ -72,6 +72,13 @@ def test_an_api_that_refuses_every_retry_only_departs(serve, check):
     assert "refused with 409" in report.trial("retry")["departures"][0]
 
 
+def test_an_api_that_merges_equal_keyless_requests_passes_twice(serve, check):
+    api = serve("body_as_key")
+    assert check(api.url)["exit_code"] == 0
+    again = check(api.url, patience="100ms")
+    assert (again["exit_code"], again.named("noted")) == (0, {"missing-key"})
+
+
 def test_twenty_runs_raise_no_false_alarm(serve, check):
     apis = [serve("volatile"), serve("volatile", "conflicts", "replays_200", "optional_key")]
     for number in range(20):

@@ -9,15 +9,17 @@ Two kinds take turns instead:
 - A burst sends several operations at once, and kills when the first answers arrive. The others are then
   queued around their own commits, which makes the gap wider and gives it several chances.
 
-Keys that the dead server left busy are retried together at the end, so its lease is waited out only once.
+Keys that the dead server left busy are retried together, so its lease is waited out twice at most.
 """
 
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from decimal import Decimal
 from functools import partial
+from typing import TypeVar
 
 from onceward.check.report import CannotTell, NotApplicable
 from onceward.check.session import Operation, Session
@@ -28,6 +30,7 @@ _GOLDEN_RATIO = 0.618  # Its multiples spread evenly over [0, 1), however many a
 _SMALLEST_STEP = 0.03
 _GATHER_SECONDS = 2.0
 
+T = TypeVar("T")
 Sent = list[tuple[Operation, Answer]]
 
 
@@ -37,6 +40,12 @@ def operations_for(kills: int) -> int:
 
 def _is_burst(index: int) -> bool:
     return index % 2 == 1
+
+
+def _together(send: Callable[[Operation], T], operations: list[Operation]) -> list[T]:
+    """Side by side, since a server may hold each retry of a busy key for many seconds."""
+    with ThreadPoolExecutor(BURST_SIZE + 1) as pool:
+        return list(pool.map(send, operations))
 
 
 def crash(session: Session) -> str:
@@ -57,9 +66,15 @@ class _Crashes:
 
     def run(self) -> str:
         kills = self.session.options.kills
+        waited = False
         for index in range(kills):
+            self.session.progress(f"  kill {index + 1} of {kills}")
             self.session.notes.evidence.clear()
             self._round(index)
+            # A key that is busy although its effect has committed is what the kills were looking for.
+            if self.owed < len(self.busy) and not waited:
+                waited = True
+                self._finish_busy()
         self._finish_busy()
         if not self.cut_off:
             raise CannotTell("every request was answered before the kill; raise --kills")
@@ -116,8 +131,7 @@ class _Crashes:
         def send(operation: Operation) -> tuple[Operation, Answer]:
             return operation, self.session.send(operation, "request", connected=gather, answered=on_answer)
 
-        with ThreadPoolExecutor(size) as pool:
-            return list(pool.map(send, [self.session.operation() for _ in range(size)]))
+        return _together(send, [self.session.operation() for _ in range(size)])
 
     def _kill(self, delay_seconds: float) -> None:
         if delay_seconds:
@@ -126,7 +140,7 @@ class _Crashes:
 
     def _retry(self, sent: Sent, *, new: int) -> None:
         session = self.session
-        retries = [session.send(operation, "retry") for operation, _ in sent]
+        retries = _together(partial(session.send, label="retry"), [operation for operation, _ in sent])
         unsettled = [
             operation
             for (operation, first), retry in zip(sent, retries, strict=True)
@@ -155,27 +169,26 @@ class _Crashes:
         if not self.busy:
             return
         session = self.session
-        session.notes.evidence.clear()
-        deadline = time.monotonic() + session.options.patience_seconds
-        # The newest key has the longest lease left, so the others are free once it is.
+        patience_seconds = session.options.patience_seconds
         label = "retry of a key left busy by a kill"
-        retries = [
-            session.retry(operation, label, busy_seconds=left_seconds)
-            if (left_seconds := deadline - time.monotonic()) > 0
-            else session.send(operation, label)
-            for operation in reversed(self.busy)
-        ]
+        # The newest key has the longest lease left, so the others are free once it is.
+        retries = [session.retry(self.busy[-1], label, busy_seconds=patience_seconds)]
+        retry_once = partial(session.send, label=label)
+        retries += _together(
+            partial(session.retry, label=label) if retries[0].ok else retry_once, self.busy[:-1]
+        )
         stuck = [retry for retry in retries if not retry.ok]
         owed = int(self.owed)
         counted = session.count(owed - len(stuck), patient=True)
         assert counted is not None
         if stuck and counted <= owed and not (counted == owed and session.refuses_retries):
             raise CannotTell(
-                f"{len(stuck)} keys were still unusable {session.options.patience_seconds:g} s after a kill, "
+                f"{len(stuck)} of the killed keys stayed unusable for {patience_seconds:g} s, "
                 f"with {session.quote(stuck[0])}; if the server has a lease, set --patience above it"
             )
         if counted != owed:
             done = len(self.busy) - owed
-            session.judge_count(counted + done, len(self.busy), f"{len(self.busy)} keys left busy by a kill")
+            session.judge_count(counted + done, len(self.busy), "the keys left busy by a kill")
         if self.kept_busy:
             session.notes.depart("a key stays busy after a crash, so its retry has to wait")
+        self.busy, self.owed = [], Decimal(0)

@@ -35,7 +35,7 @@ def _fields(answer: Answer) -> dict[Path, Any]:
 
 def _is_volatile(path: Path, value: Any) -> bool:
     name = words(path[-1]) if path else []
-    return bool(_VOLATILE_WORDS.intersection(name) or _TIME.search(str(value)))
+    return "meta" in path or bool(_VOLATILE_WORDS.intersection(name) or _TIME.search(str(value)))
 
 
 def _is_id(path: Path) -> bool:
@@ -52,9 +52,9 @@ class Identity:
 
     @classmethod
     def learn(
-        cls, first: Answer, retry: Answer, other: Answer, *, sent: Collection[str], ran_once: bool
+        cls, first: Answer, retry: Answer, other: Answer, *, sent: Collection[str], counted_once: bool
     ) -> Self:
-        """`sent` holds the first request's own values; `ran_once` says that a count has cleared its retry."""
+        """`sent` holds the first request's own values. `counted_once` says that its retry had no effect."""
         fields, retried, others = _fields(first), _fields(retry) if retry.ok else {}, _fields(other)
         distinct = [
             path
@@ -64,12 +64,12 @@ class Identity:
             and not any(text in str(value) for text in sent)
         ]
         stable = [path for path in distinct if retried.get(path, fields[path]) == fields[path]]
+        may_name = _is_own_id if counted_once or retry.says_replayed else _is_id
         for paths in (
             [path for path in stable if _is_id(path)],
-            [path for path in distinct if (_is_own_id(path) if ran_once else _is_id(path))],
-            # A number that is no id may be a live figure, such as a balance, unless it is all there is.
-            [path for path in stable if isinstance(fields[path], str)],
-            stable,
+            [path for path in distinct if may_name(path)],
+            # Any other field may be a live figure, such as a balance, so a count is trusted over it.
+            [] if counted_once else stable,
         ):
             if paths:
                 return cls(tuple(paths))

@@ -101,7 +101,7 @@ def open_session(session: Session) -> Opening:
     session.latency_seconds = min(first.latency_seconds, second.latency_seconds)
     if second.ok:
         sent = [str(operation.key).strip('"'), operation.unique]
-        session.identity = Identity.learn(first, retry, second, sent=sent, ran_once=retry_effects == 0)
+        session.identity = Identity.learn(first, retry, second, sent=sent, counted_once=retry_effects == 0)
     else:
         session.identity = Identity.of_created(first)
     return Opening(operation, first, retry, second, retry_effects, second_effects, session.notes.evidence)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from itertools import groupby
 
 from onceward.check import crash, trials
 from onceward.check.opening import Opening, open_session
@@ -14,6 +15,7 @@ from onceward.check.session import Notes, Session, plain
 from onceward.check.wire import Wire
 
 _EVIDENCE_LINES = 24
+_SOUND = (Verdict.PASSED, Verdict.NOTED)
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ def run(options: Options, progress: Callable[[str], None]) -> Report:
         server = (
             stack.enter_context(closing(Server(options.command, options.url))) if options.command else None
         )
-        session = Session(options, wire, server)
+        session = Session(options, wire, server, progress)
         try:
             if server:
                 progress("Starting the server")
@@ -162,9 +164,6 @@ def _run_trials(opening: Opening, session: Session, progress: Callable[[str], No
     return results
 
 
-_SOUND = (Verdict.PASSED, Verdict.NOTED)
-
-
 def _run_trial(trial: Trial, opening: Opening, session: Session) -> Result:
     session.notes = notes = Notes()
     try:
@@ -183,9 +182,14 @@ def _run_trial(trial: Trial, opening: Opening, session: Session) -> Result:
         verdict=verdict,
         detail=detail,
         departures=notes.departures,
-        evidence=notes.evidence[-_EVIDENCE_LINES:] if went_wrong else [],
+        evidence=_condensed(notes.evidence) if went_wrong else [],
         fix=trial.fix if verdict is Verdict.FAILED else None,
     )
+
+
+def _condensed(evidence: list[str]) -> list[str]:
+    runs = [(line, len(list(copies))) for line, copies in groupby(evidence)]
+    return [line + (f" ({times} times)" if times > 1 else "") for line, times in runs[-_EVIDENCE_LINES:]]
 
 
 def _not_run(trial: Trial, why: str) -> Result:

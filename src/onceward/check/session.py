@@ -3,6 +3,7 @@
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
@@ -20,6 +21,7 @@ from onceward.check.wire import Answer, Wire
 
 _MAX_RETRIES = 12
 _BACKOFF = 1.6
+_ANNOUNCED_RETRY = 6
 # How long a key may stay busy after its answer, before "busy" is taken to mean "duplicate".
 _BRIEF_SECONDS = 3.0
 
@@ -47,8 +49,10 @@ class Notes:
 
 
 class Session:
-    def __init__(self, options: Options, wire: Wire, server: Server | None) -> None:
-        self.options, self.server, self._wire = options, server, wire
+    def __init__(
+        self, options: Options, wire: Wire, server: Server | None, progress: Callable[[str], None]
+    ) -> None:
+        self.options, self.server, self._wire, self.progress = options, server, wire, progress
         self.redactor = Redactor(
             [options.headers, options.other_headers or httpx.Headers(), options.effects_headers],
             [options.url, *([options.effects] if options.effects else [])],
@@ -141,6 +145,8 @@ class Session:
             elapsed_seconds = time.monotonic() - started
             if elapsed_seconds >= limit_seconds:
                 break
+            if retries_left == _ANNOUNCED_RETRY and limit_seconds > _BRIEF_SECONDS:
+                self.progress(f"  still no result for a key; retrying for up to {limit_seconds:.0f} s")
             # The pauses grow so that the last retry falls on the limit.
             pause_seconds = max(limit_seconds / _BACKOFF**retries_left - elapsed_seconds, 0.05)
             time.sleep(min(max(pause_seconds, answer.retry_after_seconds), limit_seconds - elapsed_seconds))
@@ -213,7 +219,7 @@ class Session:
         same = self.identity.same(first, retry)
         if same is False:
             name = self.redactor.excerpt(str(self.identity))
-            raise Broken(f"another operation's answer: one key was answered with more than one {name}")
+            raise Broken(f"repeated effect, or another request's answer: one key got more than one {name}")
         if same is None and self.effects is None:
             raise CannotTell("the answers do not show whether the work was repeated; give --effects")
 

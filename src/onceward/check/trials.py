@@ -109,6 +109,8 @@ def other_body(session: Session) -> str:
     repeated = session.count(int(reuse.ok and session.identity.same(first, reuse) is False))
     if repeated or session.identity.same(first, reuse) is False:
         raise Broken("repeated effect: one key ran a second time when the body changed")
+    if reuse.ok and session.identity.paths and session.identity.same(first, reuse) is None:
+        raise CannotTell(f"the other body got {session.quote(reuse)}, which names no operation")
     if reuse.ok:
         raise Broken("another request's answer: a different body was told of success, under a used key")
     retry = session.retry(operation, "first body again")
@@ -147,18 +149,19 @@ def missing_key(session: Session) -> str:
     first = session.attempt(session.operation(key=None), "request")
     if not first.ok:
         return _judge_refusal(session, first, "a missing key")
-    session.expect(1, "a request without a key")
-    # Without a key, a server may fairly take an equal body for a retry. A different one it may not.
+    # Without a key, a server may fairly take an equal body for a retry, even one from an earlier run.
+    counted = session.count(1)
+    if counted:
+        session.judge_count(counted, 1, "a request without a key")
     template = session.options.changed_data
     second = session.attempt(session.operation(template, key=None), "second request")
     if not second.ok:
-        session.notes.depart(
-            f"one request without a key ran, and the next got {second.status or 'no answer'}"
-        )
+        session.notes.depart(f"one request without a key was accepted, and the next got {second.status}")
     elif not _ran_apart(session, first, second):
-        if template is not None or session.options.has_unique:
+        differed = template is not None or session.options.has_unique
+        if differed and (counted != 0 or session.identity.same(first, second) is not False):
             raise Broken("missing effect: two different requests without a key were taken for one")
-        session.notes.depart("two equal requests without a key are taken for one")
+        session.notes.depart("equal requests without a key are taken for one")
     return "the key is optional"
 
 
@@ -217,8 +220,11 @@ def two_callers(session: Session) -> str:
             if not second.ok:
                 session.notes.depart(f"another caller's key gets {second.status}; keys should be per caller")
                 return "nothing leaked"
-            if theirs.moved(bool) if theirs else session.identity.same(first, second) is False:
+            same = session.identity.same(first, second)
+            if theirs.moved(bool) if theirs else same is False:
                 return "two operations"
+            if same is False or (same is None and not theirs):
+                raise CannotTell("the second caller got an answer of its own, but no effect could be seen")
             session.perform(session.operation(), "first caller, own key")
             session.expect(1, "one request")
         raise Broken("another request's answer: the second caller was given the first caller's result")

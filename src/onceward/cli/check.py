@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import textwrap
+import traceback
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -148,10 +149,13 @@ def check(*, yes: bool, as_json: bool, **given: Any) -> None:
         _announce(options, ask=not yes and not is_loopback(options.url))
         report = run(options, lambda line: click.echo(line, err=True))
     except (KeyboardInterrupt, click.Abort):
-        # Click would exit with 1, which here accuses the API.
+        # Here and below, the usual exit code would be 1, which accuses the API.
         report = Report(url=display(options.url), error="interrupted")
     except _Declined:
         report = Report(url=display(options.url), error="not confirmed, so nothing was sent; see --yes")
+    except Exception:
+        traceback.print_exc()
+        report = Report(url=display(options.url), error="the checker itself failed")
     finally:
         signal.signal(signal.SIGTERM, previous)
     if as_json:
