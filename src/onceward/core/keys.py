@@ -7,11 +7,13 @@ from uuid import UUID
 from onceward.core.errors import InvalidKey, SetupError
 
 MAX_KEY_CHARACTERS = 255
-MAX_NAME_CHARACTERS = 255
+# With the key's, these limits keep a record's primary key within every database's index size.
+_MAX_NAME_CHARACTERS = {"scope": 255, "operation": 128}
 
 # RFC 9651 section 3.3.3: printable ASCII, in which only the quote and the backslash are escaped.
 _QUOTED = re.compile(r'"((?:[ !#-\[\]-~]|\\["\\])*+)"')
 _ESCAPE = re.compile(r"\\(.)")
+_LIST_MEMBER = re.compile(r'(?:^|,)((?:[ \t]*+"(?:[^"\\]|\\.)*+")?+[^,]*+)')
 
 
 def unquote(value: str) -> str | None:
@@ -28,6 +30,11 @@ def quote(key: str) -> str:
     return '"' + key.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
+def split_joined(value: str | None) -> list[str]:
+    """The headers behind a value from a WSGI server, which joins repeated ones with commas."""
+    return [] if value is None else _LIST_MEMBER.findall("," + value if value.startswith(",") else value)
+
+
 def parse_key(values: Sequence[str]) -> str | None:
     """The key that a request's `Idempotency-Key` headers give, or None if it has no such header."""
     if not values:
@@ -39,7 +46,9 @@ def parse_key(values: Sequence[str]) -> str | None:
             'in which only \\" and \\\\ are escaped.'
         )
     if len(values) > 1 and any(unquote(other) != key for other in values):
-        raise InvalidKey("Idempotency-Key was given twice with different values. Send it once.")
+        raise InvalidKey(
+            "Idempotency-Key was given twice with different values. Send it once, quoted if it has a comma."
+        )
     return check_key(key)
 
 
@@ -61,12 +70,11 @@ def check_key(key: object) -> str:
 
 def check_name(what: str, name: object) -> str:
     """A scope or an operation as it is stored."""
-    text = _as_text(name)
-    if not text or text.isspace() or len(text) > MAX_NAME_CHARACTERS or not text.isprintable():
+    text, most = _as_text(name), _MAX_NAME_CHARACTERS[what]
+    if not text or text.isspace() or len(text) > most or not text.isprintable():
         got = "None" if name is None else f"an unfit {type(name).__name__}"
         raise SetupError(
-            f"The {what} must be 1 to {MAX_NAME_CHARACTERS} printable characters, an integer or a UUID; "
-            f"got {got}."
+            f"The {what} must be 1 to {most} printable characters, an integer or a UUID; got {got}."
         )
     return text
 
@@ -75,6 +83,6 @@ def _as_text(value: object) -> str | None:
     # Other objects are refused: their str() may be an address, or the same for every caller.
     if isinstance(value, str):
         return str.__str__(value)
-    if isinstance(value, int | UUID) and not isinstance(value, bool):
-        return str(value)
-    return None
+    if isinstance(value, int) and not isinstance(value, bool) and value.bit_length() < 1024:
+        return int.__repr__(value)  # an enum's name may change; its value may not
+    return str(value) if isinstance(value, UUID) else None

@@ -1,0 +1,288 @@
+"""The life of each transaction that one piece of work needs: admission, retries, commit and clean-up.
+
+    begin ──> the work ──> commit ──> done
+      ^          │            │
+      └──────────┴────────────┘  a serialization failure, a bounded number of times
+
+Whatever goes wrong before COMMIT is sent has committed nothing, and is Unavailable or the work's own error.
+Once it is sent, only the server's refusal proves a rollback; silence is OutcomeUnknown.
+"""
+
+import logging
+import random
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+
+from onceward.core.errors import OncewardError, OutcomeUnknown, SetupError, Unavailable
+from onceward.core.gate import Gate
+from onceward.core.ports import Fault, Link, Mode
+from onceward.core.records import Claim, Record
+from onceward.core.runner import Runner
+from onceward.core.store import PURGE_BATCH_ROWS, Store
+from onceward.core.transaction import (
+    CLEANUP_TIMEOUT_S,
+    KeyTaken,
+    NestedTransaction,
+    Phase,
+    Transaction,
+    current,
+    ended_early,
+)
+
+log = logging.getLogger("onceward")
+
+Connect = Callable[[], Awaitable[Link]]
+
+DATABASE_TIMEOUT_S = 4.0  # for Onceward's own statements, beyond any wait for a lock
+_CONFLICTS_BEFORE_RUNNING_ALONE = 2
+_PURGE_MODE = Mode("read-committed")
+
+
+class Contended(Unavailable):
+    """A lock was not granted in time. Other work, which does not need it, may still succeed."""
+
+
+class Attempts:
+    """Call `begin`, then end that attempt with `commit`, `fail` or `finish`. Always `close`.
+
+    An adapter whose framework owns the connection passes `connect`, and admits its requests itself.
+    """
+
+    transaction: Transaction
+
+    def __init__(
+        self, store: Store, runner: Runner, scope: str, mode: Mode, connect: Connect | None = None
+    ) -> None:
+        self.store, self.runner = store, runner
+        self.outer = None if connect else current(store.driver.source)
+        self._scope, self._mode, self._connect = scope, mode, connect
+        self._failures = 0
+        self._link: Link | None = None
+        self._gate: Gate | None = None
+        self._active = False
+        self._unconfirmed = self._commit_sent = self._committed = False
+
+    async def begin(self, claims: Sequence[Claim]) -> list[Record | None]:
+        while True:
+            if self.outer is None and self._connect is None:
+                gate = self.store.read_gate if self._mode.read_only else self.store.write_gate
+                await gate.enter(self.runner, self._scope)
+                self._gate = gate
+            try:
+                async with self.runner.limit(DATABASE_TIMEOUT_S + self._mode.lock_timeout_ms / 1000):
+                    return await self.runner.io(self._begin(claims))
+            except Exception as error:
+                # A pooled connection may have died while idle. Nothing has run, so try another.
+                stale = self._link is not None and self._fault(error) is Fault.LOST
+                if isinstance(error, TimeoutError):
+                    await self._end(discard=True)
+                    raise _unreachable() from error
+                if stale and not self._connect and self._count_failure():
+                    await self._end(discard=True)
+                elif not await self.fail(error, ours=True):
+                    raise
+
+    async def _begin(self, claims: Sequence[Claim]) -> list[Record | None]:
+        if self.outer is not None:
+            self.transaction = NestedTransaction(self.outer)
+        else:
+            connecting = self._connect() if self._connect else self._checkout()
+            self._link = await connecting
+            self.transaction = Transaction(self.store, self._link)
+        self._active = True
+        found = await self.transaction.claim(self._mode, claims)
+        self._unconfirmed = self._mode.read_only or any(each and each.unconfirmed for each in found)
+        return found
+
+    def _checkout(self) -> Awaitable[Link]:
+        return self.store.driver.connect(read_only=self._mode.read_only)
+
+    async def commit(self, results: Sequence[tuple[Claim, bytes]]) -> bool:
+        """Commit the work with its records. False means that it rolled back and should run again."""
+        transaction = self.transaction
+        if transaction.fault:
+            return not await self.fail(None)
+        self._commit_sent = self._committed = False
+        try:
+            async with self.runner.limit(DATABASE_TIMEOUT_S):
+                await self.runner.io(self._commit(results))
+        except Exception as error:
+            if self._committed:  # only the housekeeping after it failed
+                log.warning("Purging expired records failed: %s", type(error).__name__)
+                await self._end(discard=True)
+            elif isinstance(error, TimeoutError | OutcomeUnknown):
+                await self._end(discard=True)
+                if not self._commit_sent:
+                    raise _unreachable() from error
+                self.store.counts["unknown_commits"] += 1
+                raise transaction.outcome_unknown() from error
+            elif await self.fail(error, ours=True):
+                return False
+            else:
+                raise
+        self._leave_gate()
+        await self._run_hooks(transaction)
+        return True
+
+    async def _commit(self, results: Sequence[tuple[Claim, bytes]]) -> None:
+        transaction = self.transaction
+        await transaction.record(results)
+        self._commit_sent = True
+        await transaction.commit()
+        transaction.phase, self._active = Phase.ANSWERED, False
+        link = self._link
+        if link and self._unconfirmed and not results:  # a commit that wrote has waited for the standby
+            await self._confirm(link)
+        self._committed = True
+        if link and results and self.store.purge_due(len(results)):
+            await link.begin(_PURGE_MODE)
+            self.store.counts["purged"] += await self.store.dialect.purge(link, PURGE_BATCH_ROWS)
+            await link.commit()
+        await self._release()
+
+    async def _run_hooks(self, transaction: Transaction) -> None:
+        for hook in transaction.hooks:
+            try:
+                await self.runner.io(self.store.runner.call(hook))
+            except Exception:
+                log.exception("An on-commit hook failed. The commit stands.")
+
+    async def fail(self, error: Exception | None, *, ours: bool = False) -> bool:
+        """Roll back. True means run again; False, that the failure is the work's own and stands.
+
+        `ours` says that Onceward's own statement raised `error`.
+        """
+        fault = self._fault(error)
+        await self._end(discard=fault is Fault.LOST)
+        if fault is Fault.CONFLICT:
+            if self.outer is not None:
+                self.outer.fault = fault
+            if not self._count_failure():
+                raise Unavailable(
+                    "The transaction kept conflicting with others, and rolled back. Retry under the same key."
+                ) from error
+            self.store.counts["retries"] += 1
+            if self._failures >= _CONFLICTS_BEFORE_RUNNING_ALONE:
+                self._mode = self._mode._replace(alone=True)
+            await self.runner.sleep(random.uniform(0, min(0.001 * 2**self._failures, 0.05)))
+            return True
+        if replacement := _explain(fault, ours):
+            raise replacement from error
+        return False
+
+    async def finish(self) -> None:
+        """End an attempt that has nothing to commit. What it read is then safe to tell a client."""
+        try:
+            async with self.runner.limit(DATABASE_TIMEOUT_S):
+                await self.runner.io(self._finish())
+        except Exception as error:
+            await self._end(discard=True)
+            raise _unreachable() from error
+        self._leave_gate()
+
+    async def _finish(self) -> None:
+        self.transaction.phase, self._active = Phase.ANSWERED, False
+        await self.transaction.rollback()
+        if self._link and self._unconfirmed:
+            await self._confirm(self._link)
+        await self._release()
+
+    async def _confirm(self, link: Link) -> None:
+        try:
+            await self.store.dialect.confirm(link)
+        except Exception as error:
+            raise self.transaction.outcome_unknown() from error
+
+    async def look_up(self, claims: Sequence[Claim]) -> list[Record | None]:
+        """What stands for each key now, in a snapshot newer than any earlier attempt's."""
+        found = await self.begin(claims)
+        await self.finish()
+        return found
+
+    async def close(self) -> None:
+        if self._active or self._link or self._gate:
+            await self._end()
+
+    def _fault(self, error: Exception | None) -> Fault | None:
+        if self._link is not None and self._link.broken():
+            return Fault.LOST
+        if isinstance(error, KeyTaken):
+            return Fault.CONFLICT
+        if self._active and self.transaction.fault:
+            return self.transaction.fault
+        return None if error is None or isinstance(error, OncewardError) else self.store.classify(error)
+
+    def _count_failure(self) -> bool:
+        self._failures += 1
+        return self.outer is None and self._failures < self.store.settings.max_attempts
+
+    async def _end(self, *, discard: bool = False) -> None:
+        if self._active:
+            self.transaction.phase = Phase.ABANDONED
+        if self.outer is not None:
+            if self._active:
+                self._active = False
+                await self.runner.io(self.transaction.rollback())
+            return
+        # Detached first, so that a second cancellation cannot release anything twice.
+        link, gate = self._link, self._gate
+        self._link, self._gate, self._active = None, None, False
+        held = link is not None and bool(self.transaction.blocks)
+        await self.runner.shield(self._clean_up(link, gate, discard, held))
+
+    async def _clean_up(self, link: Link | None, gate: Gate | None, discard: bool, held: bool) -> None:
+        try:
+            if link is None:
+                return
+            if not discard:
+                with suppress(Exception):
+                    async with self.runner.limit(CLEANUP_TIMEOUT_S):
+                        await self.runner.io(_roll_back(link, held))
+                    return
+            with suppress(Exception):
+                await self.runner.io(link.discard())
+        finally:
+            if gate:
+                gate.leave()
+
+    async def _release(self) -> None:
+        link, self._link = self._link, None
+        if link is not None:
+            await (link.discard() if self.transaction.blocks and not link.revocable else link.release())
+
+    def _leave_gate(self) -> None:
+        gate, self._gate = self._gate, None
+        if gate:
+            gate.leave()
+
+
+async def _roll_back(link: Link, held: bool) -> None:
+    # A thread that still holds the connection would write outside any transaction after a ROLLBACK.
+    if held and not link.revocable:
+        return await link.discard()
+    await link.rollback()
+    return await link.release()
+
+
+def _unreachable() -> Unavailable:
+    return Unavailable(
+        "The database connection was lost or timed out, and this attempt committed nothing. "
+        "Retry under the same key."
+    )
+
+
+def _explain(fault: Fault | None, ours: bool) -> OncewardError | None:
+    if fault is Fault.LOST:
+        return _unreachable()
+    if fault is Fault.CONTENDED:
+        return Contended("The database was locked for too long. Nothing changed; retry under the same key.")
+    if fault is Fault.FORBIDDEN:
+        return ended_early()
+    if ours and fault is Fault.NO_SCHEMA:
+        return SetupError("Onceward's tables are missing. Call once.migrate(), or run `onceward migrate`.")
+    if ours and fault is Fault.ABORTED:
+        return SetupError(
+            "The protected work caught a database error and went on, but the database had already failed "
+            "the transaction. Put the statement that may fail in a nested transaction."
+        )
+    return None

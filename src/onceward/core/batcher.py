@@ -1,0 +1,135 @@
+"""Lets whatever callers are waiting share one commit. There is no timer: a lone caller runs at once."""
+
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from onceward.core import protocol
+from onceward.core.attempts import Attempts
+from onceward.core.batch import (
+    BatchWork,
+    Entry,
+    Item,
+    Result,
+    attempt_batch,
+    claim_for,
+    fails_everyone,
+    for_entry,
+    one_each,
+)
+from onceward.core.errors import InFlight, OutcomeUnknown
+from onceward.core.gate import FairQueue, overloaded
+from onceward.core.keys import check_name
+from onceward.core.records import Outcome
+from onceward.core.runner import Runner, Signal
+from onceward.core.store import Store
+from onceward.core.transaction import current
+
+
+class _Waiter:
+    __slots__ = ("entry", "result", "scope", "settled", "signal", "taken")
+
+    def __init__(self, scope: str, entry: Entry, signal: Signal) -> None:
+        self.scope, self.entry, self.signal = scope, entry, signal
+        self.taken = self.settled = False
+        self.result: Result | None = None  # None, once settled, means "run by yourself"
+
+    def settle(self, result: Result | None) -> None:
+        self.result, self.taken, self.settled = result, True, True
+        self.signal.set()
+
+
+class Gatherer:
+    """One batch runs at a time, and the next gathers meanwhile. Whatever would stall it leaves it."""
+
+    def __init__(
+        self, store: Store, runner: Runner, work: BatchWork, max_items: int, timeout_s: float
+    ) -> None:
+        self._store, self._runner, self._work = store, runner, work
+        self._max_items, self._timeout_s = max_items, timeout_s
+        self._waiting: FairQueue[_Waiter] = FairQueue(store.settings.max_queue)
+        self._running = False
+        self._lock = threading.Lock()
+
+    async def submit(self, item: Item) -> Outcome[Any]:
+        deadline_s = time.monotonic() + self._timeout_s
+        scope, entry = check_name("scope", item.scope), (item, claim_for(self._store, item))
+        nested = current(self._store.driver.source) is not None
+        result = None if nested else await self._wait_for_batch(_Waiter(scope, entry, self._runner.signal()))
+        if result is None or isinstance(result, InFlight):
+            return await self._run_alone(scope, entry, deadline_s - time.monotonic())
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    async def _wait_for_batch(self, waiter: _Waiter) -> Result | None:
+        with self._lock:
+            if refused := self._waiting.push(waiter.scope, waiter):
+                refused.settle(overloaded())
+            idle, self._running = not self._running, True
+        if idle:
+            self._runner.spawn(self._run_batches())
+        try:
+            await waiter.signal.wait(self._timeout_s)
+        finally:
+            with self._lock:
+                if not waiter.taken:
+                    self._waiting.remove(waiter.scope, waiter)
+        if waiter.settled:
+            return waiter.result
+        return _too_slow(waiter.entry) if waiter.taken else overloaded()
+
+    async def _run_batches(self) -> None:
+        try:
+            while waiters := self._take():
+                for waiter, result in zip(waiters, await self._run(waiters), strict=True):
+                    waiter.settle(result)
+        except BaseException:
+            self._running = False
+            raise
+
+    def _take(self) -> list[_Waiter]:
+        with self._lock:
+            waiters = [self._waiting.pop() for _ in range(min(self._waiting.size, self._max_items))]
+            for waiter in waiters:
+                waiter.taken = True
+            self._running = bool(waiters)
+        return waiters
+
+    async def _run(self, waiters: list[_Waiter]) -> Sequence[Result | None]:
+        entries = [waiter.entry for waiter in waiters]
+        try:
+            async with self._runner.limit(self._timeout_s):
+                return await attempt_batch(self._store, self._runner, self._work, entries, hurried=True)
+        except TimeoutError:
+            return [_too_slow(entry) for entry in entries]
+        except Exception as error:
+            if fails_everyone(error):
+                return [for_entry(error, claim) for _, claim in entries]
+            return [None] * len(entries)
+
+    async def _run_alone(self, scope: str, entry: Entry, left_s: float) -> Outcome[Any]:
+        store, runner, (item, claim) = self._store, self._runner, entry
+
+        async def work_on_one(connection: Any) -> Any:
+            (value,) = one_each(await runner.call(self._work, connection, [item]), 1)
+            if isinstance(value, Exception):
+                raise value
+            return value
+
+        attempts = Attempts(store, runner, scope, store.mode)
+        try:
+            async with runner.limit(max(left_s, 0)):
+                return await protocol.run(attempts, work_on_one, claim, store.settings.wait_s)
+        except TimeoutError as error:
+            raise _too_slow(entry) from error
+
+
+def _too_slow(entry: Entry) -> OutcomeUnknown:
+    claim = entry[1]
+    return OutcomeUnknown(
+        "The database took too long, so the operation may or may not have taken effect. "
+        "Retry under the same key to find out.",
+        claim.key if claim else None,
+    )

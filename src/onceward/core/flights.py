@@ -1,0 +1,53 @@
+"""The keys in flight in this process, so that many copies of one key need only one connection."""
+
+import threading
+
+from onceward.core.records import Identity, Record
+from onceward.core.runner import Runner, Signal
+
+
+class Flight:
+    __slots__ = ("busy", "followers", "record")
+
+    def __init__(self) -> None:
+        self.busy = False  # the leader holds the key, or saw another process hold it
+        self.followers: set[Signal] = set()
+        self.record: Record | None = None
+
+
+class Flights:
+    """An optimisation only: the database has the last word on every key."""
+
+    def __init__(self) -> None:
+        self._flights: dict[Identity, Flight] = {}
+        self._lock = threading.Lock()
+
+    def busy(self, identity: Identity) -> bool:
+        flight = self._flights.get(identity)
+        return flight is not None and flight.busy
+
+    def lead(self, identity: Identity) -> Flight | None:
+        """The new flight, which the caller must `land`, or None if the key already has a leader."""
+        flight = Flight()
+        return flight if self._flights.setdefault(identity, flight) is flight else None
+
+    async def follow(self, runner: Runner, identity: Identity, timeout_s: float) -> Record | None:
+        """Wait for the leader. Gives the committed record that it made or found, if any."""
+        signal = runner.signal()
+        with self._lock:
+            if (flight := self._flights.get(identity)) is None:
+                return None
+            flight.followers.add(signal)
+        try:
+            await signal.wait(timeout_s)
+        finally:
+            with self._lock:
+                flight.followers.discard(signal)
+        return flight.record
+
+    def land(self, identity: Identity, record: Record | None) -> None:
+        with self._lock:
+            flight = self._flights.pop(identity)
+            flight.record = record
+            for signal in flight.followers:
+                signal.set()

@@ -1,0 +1,229 @@
+"""The rules of a protected HTTP route. Adapters translate their framework's objects to and from these."""
+
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypedDict, Unpack
+
+import msgspec
+
+from onceward.core.errors import (
+    MissingKey,
+    OncewardError,
+    ReplayForbidden,
+    RequestTooLarge,
+    ResultNotStorable,
+    SetupError,
+)
+from onceward.core.fingerprint import fingerprint_request
+from onceward.core.keys import check_name, parse_key
+from onceward.core.protocol import KeyHolder
+from onceward.core.records import Answer, Claim, decode_result, encode_result, too_large
+from onceward.core.runner import Runner
+from onceward.core.settings import Duration, Settings, count, milliseconds, refuse_unknown, seconds
+from onceward.core.transaction import CURRENT, Phase, Transaction
+
+Effects = Literal["database", "external"]
+
+KEY_HEADER = "Idempotency-Key"
+REPLAYED = ("idempotent-replayed", "true")
+HTTP_OPERATION = "http"
+# 307 and 308 tell the client to send this very request elsewhere, where it will need its key.
+RECORDED_STATUSES = frozenset({*range(200, 400), 402, 404, 409, 410} - {307, 308})
+_UNREPLAYED_HEADERS = frozenset(
+    {
+        *("set-cookie", "authorization", "authentication-info", "proxy-authenticate", "date", "server"),
+        *("connection", "keep-alive", "proxy-connection", "te", "trailer", "transfer-encoding", "upgrade"),
+    }
+)
+
+
+class RouteOptions(TypedDict, total=False):
+    required: bool
+    retention: Duration
+    wait: Duration
+    operation: str
+    exclude: Sequence[str]
+    recorded_statuses: Collection[int]
+    max_body_bytes: int
+    authorize_replay: Callable[..., Any] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    effects: Effects
+    required: bool
+    retention_ms: int
+    wait_s: float
+    operation: str
+    exclude: tuple[str, ...]
+    recorded_statuses: frozenset[int]
+    max_body_bytes: int
+    max_result_bytes: int
+    authorize_replay: Callable[..., Any] | None
+
+    @classmethod
+    def of(cls, settings: Settings, effects: Effects | None, **options: Unpack[RouteOptions]) -> Self:
+        refuse_unknown(options, RouteOptions)
+        if effects not in ("database", "external"):
+            raise SetupError(
+                'Say where the handlers\' effects are: effects="database" if a rollback undoes them all, '
+                'or effects="external" if they call anyone else.'
+            )
+        retention, exclude = options.get("retention"), options.get("exclude", ())
+        if isinstance(exclude, str):
+            raise SetupError("exclude must be a list of field names, not one string.")
+        return cls(
+            effects=effects,
+            required=options.get("required", True),
+            retention_ms=settings.retention_ms if retention is None else milliseconds("retention", retention),
+            wait_s=seconds("wait", options.get("wait", settings.wait_s), least_s=0),
+            operation=check_name("operation", options.get("operation", HTTP_OPERATION)),
+            exclude=tuple(exclude),
+            recorded_statuses=frozenset(options.get("recorded_statuses", RECORDED_STATUSES)),
+            max_body_bytes=count("max_body_bytes", options.get("max_body_bytes", 10 << 20)),
+            max_result_bytes=settings.max_result_bytes,
+            authorize_replay=options.get("authorize_replay"),
+        )
+
+    def key(self, header_values: Sequence[str]) -> str | None:
+        key = parse_key(header_values)
+        if key is None and self.required:
+            raise MissingKey(
+                "Send an Idempotency-Key header: a new unique value, such as a UUID, for each operation, "
+                "and the same value on each retry of it."
+            )
+        return key
+
+    def check_body_size(self, size_bytes: int) -> None:
+        if size_bytes > self.max_body_bytes:
+            raise RequestTooLarge(f"The request body is over {self.max_body_bytes} bytes. Send less.")
+
+    def claim(
+        self,
+        scope: str,
+        key: str | None,
+        method: str,
+        path: str,
+        query: bytes,
+        content_type: str,
+        body: bytes,
+    ) -> Claim | None:
+        if key is None:
+            return None
+        fingerprint = fingerprint_request(method, path, query, content_type, body, exclude=self.exclude)
+        return Claim(scope, self.operation, key, bytes(fingerprint), self.retention_ms)
+
+
+def problem_answer(error: OncewardError) -> Answer:
+    """The RFC 9457 response for `error`."""
+    body = msgspec.json.encode(error.problem())
+    headers = [("content-type", "application/problem+json"), ("content-length", str(len(body)))]
+    if error.retry_after_s is not None:
+        headers.append(("retry-after", str(error.retry_after_s)))
+    return Answer(error.status, headers, body)
+
+
+def stream_refused() -> ResultNotStorable:
+    return ResultNotStorable(
+        "A streamed response cannot be recorded, so the work was rolled back. Return the whole body at once."
+    )
+
+
+def _replayable(answer: Answer) -> Answer:
+    headers = [(name.lower(), value) for name, value in answer.headers]
+    dropped = _UNREPLAYED_HEADERS.union(
+        token.strip().lower() for name, value in headers if name == "connection" for token in value.split(",")
+    )
+    return Answer(answer.status, [header for header in headers if header[0] not in dropped], answer.body)
+
+
+class Exchange:
+    """One request's way through the protocol. `run` drives it, unless the framework calls back mid-way."""
+
+    def __init__(self, route: Route, holder: KeyHolder, runner: Runner, *, keyed: bool) -> None:
+        self._route, self.holder, self._runner, self._keyed = route, holder, runner, keyed
+
+    async def replay(self) -> Answer | None:
+        """The recorded answer, or None when the handler should run."""
+        result = await self.holder.claim()
+        if result is None:
+            return None
+        answer = decode_result(result)
+        if not isinstance(answer, Answer):
+            raise SetupError("This route shares its operation name with a function. Rename one of them.")
+        return Answer(answer.status, [*answer.headers, REPLAYED], answer.body)
+
+    async def settle(self, answer: Answer, *, handled: bool = True) -> bool:
+        """Commit or roll back, as `answer` calls for. True: send it. False: start again from `replay`.
+
+        `handled` is False for an answer that no handler gave, such as a router's 404.
+        """
+        transaction = self.holder.transaction
+        # The adapter may call this from inside the handler's context.
+        inside = CURRENT.set(transaction.enclosing if transaction else CURRENT.get())
+        try:
+            return await self._settle(answer, transaction, handled)
+        finally:
+            CURRENT.reset(inside)
+
+    async def _settle(self, answer: Answer, transaction: Transaction | None, handled: bool) -> bool:
+        try:
+            recorded = await self._is_recorded(answer, transaction, handled)
+            result = self._encode(answer) if recorded and self._keyed else b""
+        except Exception as error:
+            if await self.holder.abandon(error):
+                return False
+            raise
+        if recorded:
+            return await self.holder.commit(result)
+        if await self.holder.abandon(None):
+            return False
+        if transaction:
+            transaction.phase = Phase.ANSWERED
+        return True
+
+    def _encode(self, answer: Answer) -> bytes:
+        return encode_result(_replayable(answer), self._route.max_result_bytes)
+
+    def check_answer_size(self, size_bytes: int) -> None:
+        if self._keyed and size_bytes > self._route.max_result_bytes:
+            raise too_large(self._route.max_result_bytes)
+
+    async def _is_recorded(self, answer: Answer, transaction: Transaction | None, handled: bool) -> bool:
+        status = answer.status
+        # A refusal that invites a retry must not be what the retry gets.
+        invites_retry = status >= 400 and any(name.lower() == "retry-after" for name, _ in answer.headers)
+        if handled and status in self._route.recorded_statuses and not invites_retry:
+            return True
+        if status == 412 or status >= 500 or transaction is None or transaction.fault:
+            return False
+        return transaction.final or await self._runner.io(transaction.wrote())
+
+    async def run(
+        self, handler: Callable[[], Awaitable[Answer]], may_replay: Callable[[], Awaitable[Any]] | None = None
+    ) -> Answer:
+        """Gives the very object that `handler` last returned, or a replay. Raises what it raised."""
+        try:
+            while (replayed := await self.replay()) is None:
+                outside = CURRENT.set(self.holder.transaction)
+                try:
+                    answer = await handler()
+                except Exception as error:
+                    if await self.holder.abandon(error):
+                        continue
+                    raise
+                finally:
+                    CURRENT.reset(outside)
+                if await self.settle(answer):
+                    return answer
+        finally:
+            await self.holder.close()
+        if may_replay:
+            check_replay(await may_replay())
+        return replayed
+
+
+def check_replay(verdict: object) -> None:
+    """Only True lets a replay out, so a hook that forgets to answer fails closed."""
+    if verdict is not True:
+        raise ReplayForbidden("You are no longer allowed to see the answer recorded under this key.")

@@ -1,0 +1,153 @@
+"""What the rules need from a database: a `Dialect` knows its SQL, a `Driver` hands out `Link`s to it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from typing import Any, ClassVar, NamedTuple
+
+from onceward.core.records import Claim, Record
+from onceward.core.settings import Isolation
+
+Params = Mapping[str, Any]
+Rows = Sequence[Sequence[Any]]
+
+BASE_SAVEPOINT = "onceward_0"
+
+
+class Fault(Enum):
+    """What a database error means for the attempt that met it."""
+
+    CONFLICT = auto()  # a serialization failure or a deadlock: run the whole transaction again
+    CONTENDED = auto()  # a lock was not granted in time
+    LOST = auto()  # the connection, or the server behind it, is no longer usable
+    DUPLICATE = auto()  # a unique constraint
+    ABORTED = auto()  # an earlier error, which the application swallowed, spoiled the transaction
+    NO_SCHEMA = auto()
+    FORBIDDEN = auto()  # the application tried to end the transaction itself
+    REJECTED = auto()  # any other refusal by the server, which therefore did not commit
+
+
+class Mode(NamedTuple):
+    """How a transaction begins."""
+
+    isolation: Isolation | None = None  # None leaves the connection's own
+    claim_timeout_ms: int = 0
+    lock_timeout_ms: int = 0
+    read_only: bool = False
+    # After repeated serialization failures: wait for other protected transactions, and keep them out.
+    alone: bool = False
+    # BASE_SAVEPOINT will probably be needed. A link that can take it without a round trip does so.
+    savepoint: bool = False
+
+
+class Link(ABC):
+    """One checked-out connection. The methods of a sync driver's link block and never suspend.
+
+    SQL names its parameters `:name`. Without `params` it is sent as it stands.
+    """
+
+    connection: Any  # what the application's work gets
+    revocable = False  # `connection` refuses all use after `release`
+    has_base_savepoint = False
+    savepoints = 0  # how many others were named
+
+    @abstractmethod
+    async def begin(self, mode: Mode) -> None: ...
+
+    async def begin_and_claim(self, mode: Mode, sql: str, params: Params) -> Rows:
+        """Begin, and run a claim that may be repeated and usually gives no rows."""
+        await self.begin(mode)
+        return await self.fetch(sql, params)
+
+    @abstractmethod
+    async def fetch(self, sql: str, params: Params | None = None) -> Rows: ...
+
+    @abstractmethod
+    async def execute(self, sql: str, params: Params | None = None) -> int:
+        """Returns the number of rows changed."""
+
+    async def execute_many(self, sql: str, params: Sequence[Params]) -> None:
+        for each in params:
+            await self.execute(sql, each)
+
+    @abstractmethod
+    async def commit(self) -> None:
+        """Raises OutcomeUnknown if the server did not wait for its synchronous standby."""
+
+    @abstractmethod
+    async def rollback(self) -> None: ...
+
+    @abstractmethod
+    async def release(self) -> None:
+        """Give the connection back, outside any transaction."""
+
+    @abstractmethod
+    async def discard(self) -> None:
+        """Close the connection at once, whatever its state, and free its place in the pool."""
+
+    @abstractmethod
+    def in_transaction(self) -> bool: ...
+
+    def broken(self) -> bool:
+        return False
+
+    def changes(self) -> int | None:
+        """A count that rises with each row written, where the driver keeps one."""
+        return None
+
+
+class Dialect(ABC):
+    name: ClassVar[str]
+
+    @abstractmethod
+    def queries(self, topic: str) -> Mapping[str, str]:
+        """The named statements in `topic`.sql, as this dialect spells them."""
+
+    @abstractmethod
+    def classify(self, error: BaseException) -> Fault | None:
+        """The meaning of this very error, or None if the database did not raise it."""
+
+    @abstractmethod
+    async def claim(self, link: Link, mode: Mode | None, claims: Sequence[Claim]) -> list[Record | None]:
+        """Begin, unless `mode` is None, and hold each free key until the transaction ends.
+
+        Gives None for a key now held, and otherwise what stands in its way. It does not wait for a key.
+        """
+
+    @abstractmethod
+    async def record(self, link: Link, results: Sequence[tuple[Claim, bytes]]) -> bool:
+        """Write the records of held keys. False if the transaction that claimed them is gone."""
+
+    @abstractmethod
+    async def purge(self, link: Link, most: int) -> int:
+        """Delete up to `most` expired records in the open transaction, without waiting for locks."""
+
+    @abstractmethod
+    async def prepare_migration(self, link: Link) -> bool:
+        """In an open transaction, keep other migrators out. Says whether the migrations table exists."""
+
+    async def finish_migration(self, link: Link) -> None:  # noqa: B027
+        """Let other migrators in, where the end of the transaction does not."""
+
+    async def confirm(self, link: Link) -> None:  # noqa: B027
+        """Outside a transaction, wait until the synchronous standby has all that this server shows."""
+
+    async def wrote(self, link: Link) -> bool:
+        """False only if the open transaction has surely changed none of the application's rows."""
+        return True
+
+
+class Driver(ABC):
+    """A source of connections."""
+
+    dialect: Dialect
+    source: object  # the pool or engine, by which a handler's own checkouts find their transaction
+    writers: int  # how many transactions can be open at once
+    readers: int | None = None  # how many read-only ones beside them; None if they share the writers' places
+
+    @abstractmethod
+    async def connect(self, *, read_only: bool = False) -> Link:
+        """Raises Unavailable if no connection can be had."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Close what the driver opened itself."""

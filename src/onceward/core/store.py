@@ -1,0 +1,67 @@
+"""What all the operations of one `Onceward` share."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+
+from onceward.core.flights import Flights
+from onceward.core.gate import Gate
+from onceward.core.ports import Driver, Fault, Mode
+from onceward.core.runner import ASYNC, SYNC, Runner, ThreadedRunner
+from onceward.core.settings import Settings
+
+PURGE_BATCH_ROWS = 1000
+_PURGE_INTERVAL_S = 1.0
+_MAX_CAUSES = 32
+
+
+class Store:
+    def __init__(self, driver: Driver, settings: Settings, runner: Runner) -> None:
+        self.driver = driver
+        self.dialect = driver.dialect
+        self.settings = settings
+        self.runner = runner
+        self.mode = Mode(settings.isolation, settings.claim_timeout_ms, settings.lock_timeout_ms)
+        self.handler_mode = self.mode._replace(savepoint=True)
+        self.flights = Flights()
+        self.counts: Counter[str] = Counter()
+        self.write_gate = self._gate(driver.writers)
+        self.read_gate = self.write_gate if driver.readers is None else self._gate(driver.readers)
+        self._purge_at_s = time.monotonic() + _PURGE_INTERVAL_S
+        self._recorded_since_purge = 0
+
+    def _gate(self, places: int) -> Gate:
+        return Gate(places, self.settings.max_queue, self.settings.queue_timeout_s)
+
+    @cached_property
+    def loop_runner(self) -> Runner:
+        """The runner for callers on an event loop, whichever kind the driver is."""
+        if self.runner is not SYNC:
+            return ASYNC
+        return ThreadedRunner(self.driver.writers + (self.driver.readers or 0))
+
+    def purge_due(self, recorded: int) -> bool:
+        """Each purge can remove twice what was recorded since the last, so a backlog always shrinks."""
+        self._recorded_since_purge += recorded
+        now_s = time.monotonic()
+        if now_s < self._purge_at_s and self._recorded_since_purge < PURGE_BATCH_ROWS // 2:
+            return False
+        self._purge_at_s, self._recorded_since_purge = now_s + _PURGE_INTERVAL_S, 0
+        return True
+
+    def classify(self, error: BaseException) -> Fault | None:
+        """The meaning of the first database error behind `error`, which frameworks may have wrapped."""
+        return next(filter(None, map(self.dialect.classify, causes(error))), None)
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    pending = [error]
+    for _ in range(_MAX_CAUSES):
+        if not pending:
+            return
+        yield (error := pending.pop())
+        if cause := error.__cause__ or error.__context__:
+            pending.append(cause)
+        if isinstance(error, BaseExceptionGroup):
+            pending.extend(error.exceptions)

@@ -1,0 +1,260 @@
+"""One database transaction, from its claims to its commit, and what the application does inside it.
+
+A handler's own transactions become blocks: savepoints inside this one. A block that ends normally is
+"kept", as the handler would have committed it. Nothing is durable before the commit that holds the record.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from enum import Enum, auto
+from typing import Any
+
+from onceward.core.errors import OutcomeUnknown, SetupError
+from onceward.core.ports import BASE_SAVEPOINT, Fault, Link, Mode
+from onceward.core.records import Claim, Record
+from onceward.core.runner import SYNC
+from onceward.core.store import Store
+
+CLEANUP_TIMEOUT_S = 2.0
+
+CURRENT: ContextVar["Transaction | None"] = ContextVar("onceward_transaction", default=None)
+_INNERMOST_BLOCK: ContextVar["Block | None"] = ContextVar("onceward_block", default=None)
+
+
+class Phase(Enum):
+    OPEN = auto()
+    ANSWERED = auto()  # over, and what follows (a background task, say) is on its own
+    ABANDONED = auto()  # over, with work perhaps still running that must commit nothing
+
+
+class KeyTaken(Exception):
+    """The unique constraint refused a record: another attempt completed the key first."""
+
+
+def current(source: object) -> "Transaction | None":
+    """The open transaction of this context on the pool or engine `source`."""
+    transaction = CURRENT.get()
+    while transaction is not None and transaction.store.driver.source is not source:
+        transaction = transaction.enclosing
+    if transaction is None or transaction.phase is Phase.ANSWERED:
+        return None
+    transaction.require_open()
+    return transaction
+
+
+def ended_early() -> SetupError:
+    return SetupError(
+        "The protected work ended Onceward's transaction, which would separate its effect from its key. "
+        "Leave COMMIT and ROLLBACK to Onceward: return to commit, raise to roll back."
+    )
+
+
+class Transaction:
+    def __init__(self, store: Store, link: Link) -> None:
+        self.store = store
+        self.link = link
+        self.enclosing = CURRENT.get()
+        self.phase = Phase.OPEN
+        self.claims: Sequence[Claim] = ()
+        self.fault: Fault | None = None  # what dooms this attempt, even if the handler swallowed it
+        self.final = False  # the handler asked for its refusal to be recorded
+        self.kept = False  # the handler committed something, which may include writes
+        self.hooks: list[Callable[[], object]] = []
+        self.blocks: list[Block] = []
+        self._pristine = True  # nothing has run since the claim
+        self._unreleased: Block | None = None  # the first block, ended, if nothing has run since
+
+    async def claim(self, mode: Mode, claims: Sequence[Claim]) -> list[Record | None]:
+        self.claims = claims
+        return await self.store.dialect.claim(self.link, mode, claims)
+
+    def require_open(self) -> None:
+        if self.phase is not Phase.OPEN:
+            raise SetupError("The protected transaction is over, so this code can no longer use it.")
+
+    def touch(self) -> None:
+        """The application is about to use the connection directly."""
+        self.require_open()
+        self._pristine, self._unreleased = False, None
+        if not self.blocks:
+            self.kept = True
+
+    def note(self, error: BaseException) -> None:
+        if self.store.classify(error) is Fault.CONFLICT:
+            self.fault = Fault.CONFLICT
+
+    async def savepoint(self) -> str:
+        if self._pristine:
+            self._pristine = False
+            if not self.link.has_base_savepoint:
+                await self.link.execute(f"SAVEPOINT {BASE_SAVEPOINT}")
+            return BASE_SAVEPOINT
+        self.link.savepoints += 1
+        name = f"onceward_{self.link.savepoints}"
+        await self._despite_swallowed_error(self.link.execute, f"SAVEPOINT {name}")
+        return name
+
+    async def wrote(self) -> bool:
+        """Whether the handler kept writes. A block that is still open would have been committed."""
+        if not (self.kept or self.blocks):
+            return False
+        return bool(await self._despite_swallowed_error(self.store.dialect.wrote, self.link))
+
+    async def record(self, results: Sequence[tuple[Claim, bytes]]) -> None:
+        if not self.link.in_transaction() and not self.link.broken():
+            raise ended_early()
+        try:
+            recorded = await self._despite_swallowed_error(self.store.dialect.record, self.link, results)
+        except Exception as error:
+            if self.store.classify(error) is Fault.DUPLICATE:
+                raise KeyTaken from None
+            raise
+        if not recorded:
+            raise ended_early()
+
+    async def commit(self) -> None:
+        try:
+            await self.link.commit()
+        except Exception as error:
+            if self.link.broken() or self.store.classify(error) in (None, Fault.LOST):
+                raise self.outcome_unknown() from error
+            raise
+
+    def outcome_unknown(self) -> OutcomeUnknown:
+        return OutcomeUnknown(
+            "The database did not confirm the commit, so the operation may or may not have taken effect. "
+            "Retry under the same key to find out.",
+            self.claims[0].key if len(self.claims) == 1 else None,
+        )
+
+    async def rollback(self) -> None:
+        await self.link.rollback()
+
+    async def _despite_swallowed_error(self, step: Callable[..., Any], *args: Any) -> Any:
+        """The first block is not released, to save a round trip, so its failure shows only here."""
+        ended, self._unreleased = self._unreleased, None
+        try:
+            return await step(*args)
+        except Exception as error:
+            if ended is None or self.store.classify(error) is not Fault.ABORTED:
+                raise
+        await ended.undo()
+        return await step(*args)
+
+
+class Block:
+    """A transaction of the handler's own. `async with` it to get the connection."""
+
+    def __init__(self, transaction: Transaction) -> None:
+        self._transaction = transaction
+
+    async def __aenter__(self) -> Any:
+        transaction = self._transaction
+        transaction.require_open()
+        self._outer = _INNERMOST_BLOCK.get()
+        if transaction.blocks and not self._is_inside(transaction.blocks[-1]):
+            raise SetupError(
+                "Two tasks opened transactions at once inside one protected request, which has one "
+                "connection. Run them one after another."
+            )
+        transaction.blocks.append(self)
+        self._kept_before, self._hooks_before = transaction.kept, len(transaction.hooks)
+        self._changes_before = transaction.link.changes()
+        try:
+            self._savepoint = await transaction.savepoint()
+        except BaseException:
+            transaction.blocks.remove(self)
+            raise
+        _INNERMOST_BLOCK.set(self)
+        return transaction.link.connection
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        transaction = self._transaction
+        _INNERMOST_BLOCK.set(self._outer)
+        transaction.blocks.remove(self)
+        if transaction.phase is not Phase.OPEN:
+            return
+        if error is None:
+            await self._keep()
+        else:
+            transaction.note(error)
+            await self._undo_or_spoil()
+
+    def _is_inside(self, other: "Block") -> bool:
+        # Frameworks run sync dependencies and handlers in unrelated contexts, one after another.
+        if self._transaction.store.runner is SYNC:
+            return True
+        outer = self._outer
+        while outer is not None and outer is not other:
+            outer = outer._outer
+        return outer is other
+
+    async def _keep(self) -> None:
+        transaction, link = self._transaction, self._transaction.link
+        if not transaction.blocks and (
+            self._changes_before is None or link.changes() != self._changes_before
+        ):
+            transaction.kept = True
+        if self._savepoint == BASE_SAVEPOINT:
+            transaction._unreleased = self
+            return
+        try:
+            await link.execute(f"RELEASE SAVEPOINT {self._savepoint}")
+        except Exception as error:
+            if transaction.store.classify(error) is not Fault.ABORTED:
+                raise
+            await self.undo()  # as the handler's own COMMIT of a failed transaction would
+
+    async def undo(self) -> None:
+        transaction = self._transaction
+        transaction.kept = self._kept_before
+        del transaction.hooks[self._hooks_before :]
+        await transaction.link.execute(f"ROLLBACK TO SAVEPOINT {self._savepoint}")
+
+    async def _undo_or_spoil(self) -> None:
+        # Writes that could not be undone must never commit, even if the handler goes on.
+        transaction = self._transaction
+        fault, transaction.fault = transaction.fault, transaction.fault or Fault.LOST
+        with suppress(Exception):
+            async with transaction.store.runner.limit(CLEANUP_TIMEOUT_S):
+                await self.undo()
+            transaction.fault = fault
+
+
+class NestedTransaction(Transaction):
+    """Protected work inside other protected work. Its keys commit with the outer transaction."""
+
+    def __init__(self, outer: Transaction) -> None:
+        super().__init__(outer.store, outer.link)
+        self.outer = outer
+        self._block: Block | None = None
+        self._pristine = False
+
+    async def claim(self, mode: Mode, claims: Sequence[Claim]) -> list[Record | None]:
+        held = self._held()
+        if any(claim.identity in held for claim in claims):
+            raise SetupError("This key is already held by the enclosing work. Give the inner one its own.")
+        self.claims = claims
+        block = Block(self.outer)
+        await block.__aenter__()
+        self._block = block
+        return await self.store.dialect.claim(self.link, None, claims) if claims else []
+
+    def _held(self) -> set[tuple[str, str, str]]:
+        outer = self.outer
+        above = outer._held() if isinstance(outer, NestedTransaction) else set()
+        return above | {claim.identity for claim in outer.claims}
+
+    async def commit(self) -> None:
+        self.outer.hooks += self.hooks
+        self.hooks = []
+        await self._leave(None)
+
+    async def rollback(self) -> None:
+        await self._leave(KeyTaken())
+
+    async def _leave(self, error: Exception | None) -> None:
+        block, self._block = self._block, None
+        if block is not None:
+            await block.__aexit__(None, error, None)

@@ -1,0 +1,1 @@
+"""SQL and migrations for each dialect, and one thin adapter for each driver."""

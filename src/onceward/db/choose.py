@@ -1,0 +1,66 @@
+"""Finds the driver for whatever an application passes as its database."""
+
+from importlib.util import find_spec
+from typing import Any
+
+from onceward.core.errors import SetupError
+from onceward.core.ports import Driver
+from onceward.core.settings import Settings
+
+
+def driver_for(db: Any, settings: Settings, *, asynchronous: bool) -> Driver:
+    if isinstance(db, Driver):
+        return db
+    if isinstance(db, str):
+        return _from_url(db.strip(), settings, asynchronous)
+    # By name, so that no driver is imported only to be ruled out.
+    classes = {f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(db).__mro__}
+    if "asyncpg.Pool" in classes:
+        from onceward.db.drivers.asyncpg import AsyncpgDriver
+
+        _require_kind(asynchronous, is_async=True)
+        return AsyncpgDriver(db)
+    if "psycopg_pool.BasePool" in classes:
+        from onceward.db.drivers.psycopg import PsycopgDriver
+
+        _require_kind(asynchronous, is_async="psycopg_pool.AsyncConnectionPool" in classes)
+        return PsycopgDriver(db, asynchronous=asynchronous)
+    raise SetupError(
+        f"The database must be a URL, a SQLAlchemy engine, or an asyncpg or psycopg pool; "
+        f"got {type(db).__name__}."
+    )
+
+
+def _require_kind(asynchronous: bool, *, is_async: bool) -> None:
+    if asynchronous != is_async:
+        kind, name = ("an async", "AsyncOnceward") if is_async else ("a sync", "Onceward")
+        raise SetupError(f"This is {kind} database. Pass it to {name}.")
+
+
+def _from_url(url: str, settings: Settings, asynchronous: bool) -> Driver:
+    scheme, _, rest = url.partition("://")
+    scheme = scheme.lower()
+    if scheme == "sqlite":
+        from onceward.db.drivers.sqlite import SqliteDriver
+
+        if not rest.startswith("/") or rest in ("/", "/:memory:"):
+            raise SetupError("A SQLite URL names a file: sqlite:///relative.db or sqlite:////absolute.db.")
+        return SqliteDriver(rest[1:], settings.pool_size, asynchronous=asynchronous)
+    if scheme in ("postgresql", "postgres", "postgresql+asyncpg", "postgresql+psycopg"):
+        return _postgres(f"postgresql://{rest}", scheme.partition("+")[2], settings, asynchronous)
+    raise SetupError("The database URL must start with sqlite:/// or postgresql://.")
+
+
+def _postgres(url: str, package: str, settings: Settings, asynchronous: bool) -> Driver:
+    usable = [package] if package else ["asyncpg", "psycopg"] if asynchronous else ["psycopg"]
+    package = next(filter(find_spec, usable), "")
+    if not package:
+        raise SetupError(f"PostgreSQL needs a driver. Install Onceward with its [{usable[0]}] extra.")
+    if package == "asyncpg":
+        from onceward.db.drivers.asyncpg import AsyncpgUrlDriver
+
+        _require_kind(asynchronous, is_async=True)
+        return AsyncpgUrlDriver(url, settings.pool_size)
+    from onceward.db.drivers.psycopg import PsycopgUrlDriver
+
+    return PsycopgUrlDriver(url, settings.pool_size, asynchronous=asynchronous)

@@ -1,0 +1,1 @@
+"""One adapter for each driver. Each imports its driver, so import one only when it is needed."""

@@ -1,0 +1,208 @@
+"""PostgreSQL through an asyncpg pool."""
+
+import asyncio
+from collections.abc import Generator, Sequence
+from typing import Any
+from urllib.parse import parse_qs, urlsplit
+
+import asyncpg
+
+from onceward.core.errors import SetupError
+from onceward.core.ports import BASE_SAVEPOINT, Driver, Link, Mode, Params, Rows
+from onceward.core.transaction import Block, Transaction, current
+from onceward.db.postgres import Postgres, begin_statement, cannot_connect, check_replicated, inline
+from onceward.db.statements import numbered
+
+_CONNECT_TIMEOUT_S = 4
+# Only the last statement's row count comes back, so the claim leaves its verdict in a setting.
+_ANY_TAKEN = "SELECT WHERE current_setting('onceward.claim') = 'taken'"
+
+
+class _Begun:
+    """Tells asyncpg that a transaction is open, so that `conn.transaction()` makes a savepoint."""
+
+    _isolation = None
+    _managed = True
+
+
+class AsyncpgLink(Link):
+    revocable = True
+
+    def __init__(self, pool: Any, proxy: Any) -> None:
+        self.connection = proxy
+        self._pool, self._raw = pool, proxy._con
+
+    async def begin(self, mode: Mode) -> None:
+        self._raw._top_xact = _Begun
+        await self._raw.execute(begin_statement(mode.isolation))
+
+    async def begin_and_claim(self, mode: Mode, sql: str, params: Params) -> Rows:
+        self._raw._top_xact = _Begun
+        savepoint = f"SAVEPOINT {BASE_SAVEPOINT};" if mode.savepoint else ""
+        script = f"{begin_statement(mode.isolation)};{inline(sql, params)};{savepoint}{_ANY_TAKEN}"
+        if await self._raw.execute(script) == "SELECT 0":
+            self.has_base_savepoint = mode.savepoint
+            return ()
+        # A lock taken now would not survive a rollback to that savepoint, so a new one will be made.
+        return await self.fetch(sql, params)
+
+    async def fetch(self, sql: str, params: Params | None = None) -> Rows:
+        rows: Rows = await self._raw.fetch(*_positional(sql, params))
+        return rows
+
+    async def execute(self, sql: str, params: Params | None = None) -> int:
+        status = await self._raw.execute(*_positional(sql, params))
+        count = status.rpartition(" ")[2]
+        return int(count) if count.isdigit() else 0
+
+    async def execute_many(self, sql: str, params: Sequence[Params]) -> None:
+        text, names = numbered(sql)
+        await self._raw.executemany(text, [[each[name] for name in names] for each in params])
+
+    async def commit(self) -> None:
+        sources: list[str | None] = []
+
+        def listen(_: object, message: Any) -> None:
+            sources.append(message.server_source_function)
+
+        self._raw.add_log_listener(listen)
+        try:
+            await self._raw.execute("COMMIT")
+        finally:
+            self._raw.remove_log_listener(listen)
+        check_replicated(sources)
+
+    async def rollback(self) -> None:
+        await self._raw.execute("ROLLBACK")
+
+    async def release(self) -> None:
+        self._raw._top_xact = None
+        await self._pool.release(self.connection)
+
+    async def discard(self) -> None:
+        self._raw.terminate()
+
+    def in_transaction(self) -> bool:
+        return bool(self._raw.is_in_transaction())
+
+    def broken(self) -> bool:
+        return bool(self._raw.is_closed())
+
+
+def _positional(sql: str, params: Params | None) -> tuple[Any, ...]:
+    if params is None:
+        return (sql,)
+    text, names = numbered(sql)
+    return text, *[params[name] for name in names]
+
+
+class _JoinedConnection:
+    """What a handler gets from the protected pool: the request's connection, with blocks as transactions."""
+
+    def __init__(self, transaction: Transaction) -> None:
+        self._transaction = transaction
+
+    def __getattr__(self, name: str) -> Any:
+        self._transaction.touch()
+        return getattr(self._transaction.link.connection, name)
+
+    def transaction(self, *, isolation: str | None = None, **_: bool) -> "_JoinedTransaction":
+        ours = self._transaction.store.settings.isolation or "read-committed"
+        if isolation not in (None, "read_committed", "read_uncommitted", ours.replace("-", "_")):
+            raise SetupError(
+                f"The handler asked for {isolation} isolation inside a protected request. "
+                "Give the same level to AsyncOnceward as isolation=."
+            )
+        return _JoinedTransaction(self._transaction)
+
+    async def __aenter__(self) -> "_JoinedConnection":
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._transaction.note(error)
+
+    def __await__(self) -> Generator[Any, None, "_JoinedConnection"]:
+        return self.__aenter__().__await__()
+
+
+class _JoinedTransaction(Block):
+    async def start(self) -> None:
+        await self.__aenter__()
+
+    async def commit(self) -> None:
+        await self.__aexit__(None, None, None)
+
+    async def rollback(self) -> None:
+        await self.__aexit__(None, Exception(), None)
+
+
+def _joining(pool_class: Any) -> type:
+    """A subclass, because a pool has no attributes of its own to replace. Its queries all use `acquire`."""
+
+    class JoiningPool(pool_class):  # type: ignore[misc]
+        __slots__ = ()
+        acquire_apart = pool_class.acquire
+
+        def acquire(self, **options: Any) -> Any:
+            transaction = current(self)
+            return self.acquire_apart(**options) if transaction is None else _JoinedConnection(transaction)
+
+        async def release(self, connection: Any, **options: Any) -> None:
+            if not isinstance(connection, _JoinedConnection):
+                await super().release(connection, **options)
+
+    return JoiningPool
+
+
+class AsyncpgDriver(Driver):
+    def __init__(self, pool: Any) -> None:
+        if not hasattr(pool, "acquire_apart"):
+            pool.__class__ = _joining(type(pool))
+        self.dialect = Postgres()
+        self.source = self._pool = pool
+        self.writers = pool.get_max_size()
+
+    async def connect(self, *, read_only: bool = False) -> Link:
+        try:
+            return AsyncpgLink(self._pool, await self._pool.acquire_apart())
+        except (OSError, asyncpg.PostgresError, asyncpg.exceptions.InternalClientError) as error:
+            raise cannot_connect() from error
+
+
+class AsyncpgUrlDriver(Driver):
+    """Makes its pool on first use, when there is an event loop."""
+
+    def __init__(self, url: str, pool_size: int) -> None:
+        self.dialect = Postgres()
+        self.source = self
+        self.writers = pool_size
+        self._url = url
+        self._opened: AsyncpgDriver | None = None
+
+    async def connect(self, *, read_only: bool = False) -> Link:
+        if self._opened is None:
+            options: dict[str, Any] = {"timeout": _CONNECT_TIMEOUT_S, "reset": _no_reset}
+            if "target_session_attrs" not in parse_qs(urlsplit(self._url).query):
+                options["target_session_attrs"] = "read-write"
+            pool = await asyncpg.create_pool(self._url, min_size=0, max_size=self.writers, **options)
+            self._opened = self._opened or AsyncpgDriver(pool)
+        try:
+            return await self._opened.connect()
+        except ValueError as error:
+            raise SetupError(
+                "The database URL is malformed. Write postgresql://user@host:port/name."
+            ) from error
+
+    async def close(self) -> None:
+        opened, self._opened = self._opened, None
+        if opened is not None:
+            pool: Any = opened.source
+            try:
+                await asyncio.wait_for(pool.close(), _CONNECT_TIMEOUT_S)
+            except TimeoutError:
+                pool.terminate()
+
+
+async def _no_reset(connection: object) -> None:
+    """Nothing here sets session state, so asyncpg's clean-up would be a wasted round trip."""

@@ -1,0 +1,171 @@
+"""PostgreSQL through psycopg 3, sync and async: the two differ only in whether a call must be awaited."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from inspect import isawaitable
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import TransactionStatus
+from psycopg.rows import tuple_row
+
+from onceward.core.errors import SetupError
+from onceward.core.ports import BASE_SAVEPOINT, Driver, Link, Mode, Params, Rows
+from onceward.core.runner import BlockingContext
+from onceward.core.transaction import Block, current
+from onceward.db.drivers.idle import Idle
+from onceward.db.postgres import Postgres, begin_statement, cannot_connect, check_replicated, inline
+from onceward.db.statements import pyformat
+
+_URL_DEFAULTS = {
+    "target_session_attrs": "read-write",
+    "connect_timeout": "3",
+    "tcp_user_timeout": "8000",
+    "keepalives_idle": "4",
+    "keepalives_interval": "2",
+}
+
+
+async def _done(result: Any) -> Any:
+    return await result if isawaitable(result) else result
+
+
+class PsycopgLink(Link):
+    def __init__(self, connection: Any, give_back: Callable[[Any], Awaitable[None] | None]) -> None:
+        self.connection = connection
+        self._give_back = give_back
+        self._autocommit = connection.autocommit
+        kind = psycopg.AsyncCursor if isinstance(connection, psycopg.AsyncConnection) else psycopg.Cursor
+        self._cursor: Any = kind(connection, row_factory=tuple_row)
+        # As inside `conn.transaction()`, psycopg now refuses the application's commit() and rollback().
+        connection._num_transactions = 1
+        # It would otherwise send a BEGIN of its own, in a round trip of its own.
+        connection._autocommit = True
+
+    def _begin_statement(self, mode: Mode) -> str:
+        own = self.connection.isolation_level
+        return begin_statement(mode.isolation or (own and own.name.replace("_", "-")))
+
+    async def begin(self, mode: Mode) -> None:
+        await self.execute(self._begin_statement(mode))
+
+    async def begin_and_claim(self, mode: Mode, sql: str, params: Params) -> Rows:
+        savepoint = f";SAVEPOINT {BASE_SAVEPOINT}" if mode.savepoint else ""
+        await self.execute(f"{self._begin_statement(mode)};{inline(sql, params)}{savepoint}")
+        self.has_base_savepoint = mode.savepoint
+        self._cursor.nextset()
+        rows: Rows = await _done(self._cursor.fetchall())
+        return rows
+
+    async def fetch(self, sql: str, params: Params | None = None) -> Rows:
+        await self.execute(sql, params)
+        rows: Rows = await _done(self._cursor.fetchall())
+        return rows
+
+    async def execute(self, sql: str, params: Params | None = None) -> int:
+        if params is None:
+            await _done(self._cursor.execute(sql, prepare=False))
+        else:
+            await _done(self._cursor.execute(pyformat(sql), params))
+        return max(int(self._cursor.rowcount), 0)
+
+    async def execute_many(self, sql: str, params: Sequence[Params]) -> None:
+        await _done(self._cursor.executemany(pyformat(sql), params))
+
+    async def commit(self) -> None:
+        sources: list[str | None] = []
+
+        def listen(notice: Any) -> None:
+            sources.append(notice.source_function)
+
+        self.connection.add_notice_handler(listen)
+        try:
+            await self.execute("COMMIT")
+        finally:
+            self.connection.remove_notice_handler(listen)
+        check_replicated(sources)
+
+    async def rollback(self) -> None:
+        if self.in_transaction():
+            await self.execute("ROLLBACK")
+
+    async def release(self) -> None:
+        self.connection._num_transactions = 0
+        self.connection._autocommit = self._autocommit
+        await _done(self._give_back(self.connection))
+
+    async def discard(self) -> None:
+        await _done(self.connection.close())
+        await self.release()
+
+    def in_transaction(self) -> bool:
+        return bool(self.connection.pgconn.transaction_status != TransactionStatus.IDLE)
+
+    def broken(self) -> bool:
+        return bool(self.connection.closed)
+
+
+class PsycopgDriver(Driver):
+    """A psycopg_pool pool. Inside protected work, its `connection()` joins the transaction."""
+
+    def __init__(self, pool: Any, *, asynchronous: bool) -> None:
+        self.dialect = Postgres()
+        self.source = self._pool = pool
+        self.writers = pool.max_size
+        kind = type(pool)
+
+        def connection(*args: Any, **options: Any) -> Any:
+            transaction = current(pool)
+            if transaction is None:
+                return kind.connection(pool, *args, **options)
+            return Block(transaction) if asynchronous else BlockingContext(Block(transaction))
+
+        def getconn(*args: Any, **options: Any) -> Any:
+            if current(pool) is not None:
+                raise SetupError(
+                    "A connection from pool.getconn() would commit apart from the idempotency key. "
+                    "Use pool.connection() or once.transaction()."
+                )
+            return kind.getconn(pool, *args, **options)
+
+        pool.connection, pool.getconn = connection, getconn
+
+    async def connect(self, *, read_only: bool = False) -> Link:
+        try:
+            return PsycopgLink(await _done(type(self._pool).getconn(self._pool)), self._pool.putconn)
+        except psycopg.OperationalError as error:
+            raise cannot_connect() from error
+
+
+class PsycopgUrlDriver(Driver):
+    """Connects on demand, so that it reports the real error and follows a failover at once."""
+
+    def __init__(self, url: str, pool_size: int, *, asynchronous: bool) -> None:
+        self.dialect = Postgres()
+        self.source = self
+        self.writers = pool_size
+        try:
+            self._options: dict[str, Any] = {**_URL_DEFAULTS, **conninfo_to_dict(url)}
+        except psycopg.ProgrammingError:
+            raise SetupError(
+                "The database URL is malformed. Write postgresql://user@host:port/name."
+            ) from None
+        self._connect = (psycopg.AsyncConnection if asynchronous else psycopg.Connection).connect
+        self._idle: Idle[Any] = Idle()
+
+    async def connect(self, *, read_only: bool = False) -> Link:
+        try:
+            connection = self._idle.take() or await _done(self._connect(**self._options))
+        except psycopg.OperationalError as error:
+            raise cannot_connect() from error
+        return PsycopgLink(connection, self._give_back)
+
+    async def _give_back(self, connection: Any) -> None:
+        if connection.closed:
+            await self.close()  # the others have probably lost the same server
+        else:
+            self._idle.put(connection)
+
+    async def close(self) -> None:
+        while connection := self._idle.take():
+            await _done(connection.close())

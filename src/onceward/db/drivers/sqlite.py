@@ -1,0 +1,163 @@
+"""SQLite through the standard library, and through aiosqlite, which runs the same connection in a thread."""
+
+import asyncio
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import aiosqlite
+
+from onceward.core.errors import Unavailable
+from onceward.core.ports import Driver, Link, Mode, Params, Rows
+from onceward.db.drivers.idle import Idle
+from onceward.db.sqlite import Sqlite
+
+T = TypeVar("T")
+
+# SQLite's own wait backs off to 100 ms, in which a busy process would always take the lock first.
+_BUSY_WAIT_S = 0.008
+_OPEN_TIMEOUT_MS = 30_000
+
+
+class _Connection(sqlite3.Connection):
+    """Only Onceward may begin or end a transaction on it."""
+
+    permitted = False
+
+    def control(self, statement: str) -> None:
+        self.permitted = True
+        try:
+            # The comment keeps this out of the application's reach in the cache of authorised statements.
+            self.execute(f"{statement} /* onceward */")
+        finally:
+            self.permitted = False
+
+    def authorize(self, action: int, *_: object) -> int:
+        denied = action == sqlite3.SQLITE_TRANSACTION and not self.permitted
+        return sqlite3.SQLITE_DENY if denied else sqlite3.SQLITE_OK
+
+
+def _while_busy(step: Callable[[], object], timeout_ms: int) -> None:
+    deadline_s = time.monotonic() + timeout_ms / 1000
+    while True:
+        try:
+            step()
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() >= deadline_s:
+                raise
+            time.sleep(0.001)
+
+
+def _open(path: str, read_only: bool) -> _Connection:
+    try:
+        wait_s = _OPEN_TIMEOUT_MS / 1000 if read_only else _BUSY_WAIT_S
+        raw = sqlite3.connect(
+            path, wait_s, isolation_level=None, check_same_thread=False, factory=_Connection
+        )
+    except sqlite3.Error as error:
+        raise Unavailable(f"Cannot open the SQLite database: {error}.") from error
+    try:
+        _while_busy(lambda: raw.execute("PRAGMA journal_mode = WAL").fetchall(), _OPEN_TIMEOUT_MS)
+        _while_busy(lambda: raw.execute("PRAGMA synchronous = FULL"), _OPEN_TIMEOUT_MS)
+        raw.execute("PRAGMA foreign_keys = ON")
+        raw.execute(f"PRAGMA query_only = {read_only:d}")
+    except sqlite3.Error as error:
+        raw.close()
+        raise Unavailable(f"Cannot open the SQLite database: {error}.") from error
+    raw.set_authorizer(raw.authorize)
+    return raw
+
+
+class SqliteLink(Link):
+    """Stays with its connection, in the driver's idle list between uses."""
+
+    def __init__(self, raw: _Connection, idle: Idle["SqliteLink"]) -> None:
+        self.connection: Any = raw
+        self._raw, self._idle = raw, idle
+
+    async def _call(self, function: Callable[..., T], *args: Any) -> T:
+        return function(*args)
+
+    async def begin(self, mode: Mode) -> None:
+        self.savepoints = 0
+        # A deferred transaction that later writes can fail at once, however long the timeout.
+        begin = "BEGIN" if mode.read_only else "BEGIN IMMEDIATE"
+        await self._call(_while_busy, lambda: self._raw.control(begin), mode.lock_timeout_ms)
+
+    async def fetch(self, sql: str, params: Params | None = None) -> Rows:
+        def fetch_tuples() -> Rows:
+            cursor = self._raw.cursor()
+            cursor.row_factory = None
+            return cursor.execute(sql, params or ()).fetchall()
+
+        return await self._call(fetch_tuples)
+
+    async def execute(self, sql: str, params: Params | None = None) -> int:
+        return await self._call(lambda: self._raw.execute(sql, params or ()).rowcount)
+
+    async def execute_many(self, sql: str, params: Sequence[Params]) -> None:
+        await self._call(lambda: self._raw.executemany(sql, params).rowcount)
+
+    async def commit(self) -> None:
+        await self._call(self._raw.control, "COMMIT")
+
+    async def rollback(self) -> None:
+        await self._call(lambda: self._raw.control("ROLLBACK") if self._raw.in_transaction else None)
+
+    async def release(self) -> None:
+        self._raw.row_factory = None
+        self._idle.put(self)
+
+    async def discard(self) -> None:
+        self._raw.interrupt()
+        await self._call(self._raw.close)
+
+    def in_transaction(self) -> bool:
+        return self._raw.in_transaction
+
+    def changes(self) -> int:
+        return self._raw.total_changes
+
+
+class _AiosqliteLink(SqliteLink):
+    def __init__(self, raw: _Connection, idle: Idle[SqliteLink], connection: aiosqlite.Connection) -> None:
+        super().__init__(raw, idle)
+        self.connection = connection
+
+    async def _call(self, function: Callable[..., T], *args: Any) -> T:
+        result: T = await self.connection._execute(function, *args)
+        return result
+
+    async def discard(self) -> None:
+        self._raw.interrupt()
+        await self.connection.close()
+
+
+class SqliteDriver(Driver):
+    writers = 1
+
+    def __init__(self, path: str, readers: int, *, asynchronous: bool) -> None:
+        self.dialect = Sqlite()
+        self.source = self
+        self.readers = readers
+        self._path, self._asynchronous = os.path.abspath(path), asynchronous
+        self._idle: dict[bool, Idle[SqliteLink]] = {False: Idle(), True: Idle()}
+
+    async def connect(self, *, read_only: bool = False) -> Link:
+        idle = self._idle[read_only]
+        if link := idle.take():
+            return link
+        if not self._asynchronous:
+            return SqliteLink(_open(self._path, read_only), idle)
+        raw = await asyncio.to_thread(_open, self._path, read_only)
+        connection = aiosqlite.Connection(lambda: raw, iter_chunk_size=64)
+        connection._thread.daemon = True  # a program that never calls close() must still be able to exit
+        return _AiosqliteLink(raw, idle, await connection)
+
+    async def close(self) -> None:
+        for idle in self._idle.values():
+            while link := idle.take():
+                await link.discard()

@@ -1,0 +1,79 @@
+CREATE TABLE onceward_records (
+    scope text COLLATE "C" NOT NULL,
+    operation text COLLATE "C" NOT NULL,
+    idempotency_key text COLLATE "C" NOT NULL,
+    -- pending, parked, completed or erased. Only the last two have the times below, and so expire.
+    state text NOT NULL,
+    fingerprint bytea NOT NULL,
+    result bytea,
+    completed_at_ms bigint,
+    expires_at_ms bigint,
+    PRIMARY KEY (scope, operation, idempotency_key)
+);
+
+CREATE INDEX onceward_records_expiry ON onceward_records (expires_at_ms);
+
+CREATE TABLE onceward_secrets (
+    secret text PRIMARY KEY,
+    signs_from_ms bigint NOT NULL,
+    expires_at_ms bigint
+);
+
+INSERT INTO onceward_secrets VALUES (gen_random_uuid()::text || gen_random_uuid()::text || gen_random_uuid()::text, 0, NULL);
+
+-- Setting it is a write that takes no lock and leaves no row, and so a way to wait for the standby.
+CREATE SEQUENCE onceward_standby_barrier;
+
+-- Always empty. Above READ COMMITTED, a transaction that keeps conflicting locks it in order to run alone.
+CREATE TABLE onceward_turnstile ();
+
+-- Holds each free key, and returns a row for each of the others.
+CREATE FUNCTION onceward_claim_v1(
+    scopes text[], operations text[], keys text[], claim_timeout_ms integer, lock_timeout_ms integer
+) RETURNS TABLE (
+    item integer, state text, fingerprint bytea, result bytea,
+    completed_at_ms bigint, expires_at_ms bigint, unconfirmed boolean
+) LANGUAGE plpgsql
+-- A plan cached while the table was empty must not outlive that.
+SET enable_seqscan = off AS $$
+DECLARE
+    now_ms bigint := date_part('epoch', statement_timestamp()) * 1000;
+    verdict text := 'free';
+    held boolean;
+    ignored text;
+BEGIN
+    IF claim_timeout_ms IS NOT NULL THEN
+        ignored := set_config('idle_in_transaction_session_timeout', claim_timeout_ms::text, true);
+        ignored := set_config('lock_timeout', lock_timeout_ms::text, true);
+    END IF;
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        LOCK TABLE onceward_turnstile IN ROW SHARE MODE;
+    END IF;
+    FOR i IN 1 .. cardinality(keys) LOOP
+        held := pg_try_advisory_xact_lock(hashtextextended(
+            scopes[i] || E'\n' || operations[i] || E'\n' || keys[i],
+            'onceward_records'::regclass::oid::bigint));
+        -- A later statement than the lock, so that its snapshot shows what the last holder committed.
+        SELECT r.state, r.fingerprint, r.result, r.completed_at_ms, r.expires_at_ms
+        INTO state, fingerprint, result, completed_at_ms, expires_at_ms
+        FROM onceward_records r
+        WHERE r.scope = scopes[i] AND r.operation = operations[i]
+            AND r.idempotency_key = keys[i];
+        IF expires_at_ms <= now_ms THEN
+            IF held THEN
+                DELETE FROM onceward_records r
+                WHERE r.scope = scopes[i] AND r.operation = operations[i]
+                    AND r.idempotency_key = keys[i] AND r.expires_at_ms <= now_ms;
+            END IF;
+            state := NULL;
+        END IF;
+        IF state IS NOT NULL OR NOT held THEN
+            item := i - 1;
+            unconfirmed := state IS NOT NULL AND current_setting('synchronous_standby_names') <> '';
+            verdict := 'taken';
+            RETURN NEXT;
+        END IF;
+    END LOOP;
+    -- Lasts as long as the transaction, so it also proves later that this is still the same one.
+    ignored := set_config('onceward.claim', verdict, true);
+END $$;

@@ -1,0 +1,132 @@
+"""PostgreSQL. A key is held with an advisory lock that ends with its transaction."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from onceward.core.errors import OutcomeUnknown, Unavailable
+from onceward.core.ports import Fault, Link, Mode, Params
+from onceward.core.records import BUSY, Claim, Record
+from onceward.db.statements import SqlDialect, pyformat, record_params
+
+_FAULTS = {
+    "40001": Fault.CONFLICT,
+    "40P01": Fault.CONFLICT,
+    "40003": Fault.LOST,  # the outcome is unknown
+    "55P03": Fault.CONTENDED,
+    "23505": Fault.DUPLICATE,
+    "25P01": Fault.FORBIDDEN,
+    "25P02": Fault.ABORTED,
+    "25P03": Fault.LOST,  # claim_timeout
+    "25P04": Fault.LOST,
+    "25006": Fault.LOST,  # this server is a standby now
+    "42P01": Fault.NO_SCHEMA,
+    "42883": Fault.NO_SCHEMA,
+    "53300": Fault.LOST,
+}
+_LOST_CLASSES = ("08", "57P", "58")
+
+
+class Postgres(SqlDialect):
+    name = "postgres"
+    folders: ClassVar[tuple[str, ...]] = ("common", "postgres")
+    macros: ClassVar[Mapping[str, str]] = {
+        "now_ms": "CAST(date_part('epoch', statement_timestamp()) * 1000 AS bigint)",
+        "for_update": "FOR UPDATE",
+        "skip_locked": "FOR UPDATE SKIP LOCKED",
+    }
+
+    def __init__(self) -> None:
+        self._sql = self.queries("records")
+
+    def classify(self, error: BaseException) -> Fault | None:
+        code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+        if not isinstance(code, str):
+            return None
+        return _FAULTS.get(code) or (Fault.LOST if code.startswith(_LOST_CLASSES) else Fault.REJECTED)
+
+    async def claim(self, link: Link, mode: Mode | None, claims: Sequence[Claim]) -> list[Record | None]:
+        params = {
+            "scopes": [claim.scope for claim in claims],
+            "operations": [claim.operation for claim in claims],
+            "keys": [claim.key for claim in claims],
+            "claim_timeout_ms": mode and mode.claim_timeout_ms,
+            "lock_timeout_ms": mode and mode.lock_timeout_ms,
+        }
+        if mode is None or (mode.alone and await self._begin_alone(link, mode)):
+            rows = await link.fetch(self._sql["claim"], params)
+        else:
+            rows = await link.begin_and_claim(mode, self._sql["claim"], params)
+        found: list[Record | None] = [None] * len(claims)
+        for position, state, fingerprint, result, *rest in rows:
+            found[position] = (
+                Record(state, bytes(fingerprint), result and bytes(result), *rest) if state else BUSY
+            )
+        return found
+
+    async def _begin_alone(self, link: Link, mode: Mode) -> bool:
+        """Neither statement takes a snapshot, so the transaction will see all that it waited for."""
+        await link.begin(mode)
+        try:
+            await link.execute(self._sql["run_alone_timeout"])
+            await link.execute(self._sql["run_alone"])
+        except Exception as error:
+            if Fault.CONTENDED not in (self.classify(error), self.classify(error.__cause__ or error)):
+                raise
+            await link.rollback()
+            return False
+        return True
+
+    async def record(self, link: Link, results: Sequence[tuple[Claim, bytes]]) -> bool:
+        if len(results) == 1:
+            return await link.execute(self._sql["record_one"], record_params(*results[0])) == 1
+        if not results:
+            return bool(await link.fetch(self._sql["still_claimed"], {}))
+        claims, stored = zip(*results, strict=True)
+        columns = dict(zip(Claim._fields, map(list, zip(*claims, strict=True)), strict=True))
+        return await link.execute(self._sql["record_many"], {**columns, "result": list(stored)}) > 0
+
+    async def purge(self, link: Link, most: int) -> int:
+        await link.fetch(self._sql["purge_settings"], {})
+        return await link.execute(self._sql["purge"], {"most": most})
+
+    async def prepare_migration(self, link: Link) -> bool:
+        sql = self.queries("migrations")
+        await link.fetch(sql["lock"], {})
+        return bool((await link.fetch(sql["exists"], {}))[0][0])
+
+    async def confirm(self, link: Link) -> None:
+        await link.begin(Mode("read-committed"))
+        await link.fetch(self._sql["await_standby"], {})
+        await link.commit()
+
+    async def wrote(self, link: Link) -> bool:
+        return bool(await link.fetch(self._sql["wrote"], {}))
+
+
+def begin_statement(isolation: str | None) -> str:
+    return f"BEGIN ISOLATION LEVEL {isolation.replace('-', ' ').upper()}" if isolation else "BEGIN"
+
+
+def inline(sql: str, params: Params) -> str:
+    """`sql` with its parameters written in, to share a round trip. Not for a body: servers log SQL."""
+    return pyformat(sql) % {name: _literal(value) for name, value in params.items()}
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, str):
+        # An E string reads the same whatever standard_conforming_strings is.
+        return "E'" + value.replace("\\", "\\\\").replace("'", "''") + "'"
+    if isinstance(value, list):
+        return f"ARRAY[{','.join(map(_literal, value))}]"
+    return "NULL" if value is None else f"{value:d}"
+
+
+def check_replicated(warning_sources: Sequence[str | None]) -> None:
+    """A COMMIT whose wait for the standby is cancelled succeeds, with only a warning from this function."""
+    if "SyncRepWaitForLSN" in warning_sources:
+        raise OutcomeUnknown("The commit did not wait for the synchronous standby.")
+
+
+def cannot_connect() -> Unavailable:
+    """Clients may read this, so the host and the reason stay in its cause."""
+    return Unavailable("The database is unreachable. Nothing changed; retry under the same key.")

@@ -1,0 +1,3 @@
+-- name: delete_expired
+DELETE FROM onceward_records
+WHERE scope = :scope AND operation = :operation AND idempotency_key = :key AND expires_at_ms <= {now_ms};

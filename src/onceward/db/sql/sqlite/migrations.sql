@@ -1,0 +1,2 @@
+-- name: exists
+SELECT count(*) FROM sqlite_master WHERE name = 'onceward_migrations';

@@ -1,0 +1,63 @@
+"""Reads the `.sql` files, and respells their `:name` parameters for each driver."""
+
+import re
+from collections.abc import Mapping
+from functools import cache, lru_cache
+from importlib.resources import files
+from typing import Any, ClassVar
+
+from onceward.core.ports import Dialect
+from onceward.core.records import Claim
+
+_NAMED = re.compile(r"^-- name: (\w+)\n", re.MULTILINE)
+_COMMENT = re.compile(r"^\s*--.*\n", re.MULTILINE)
+_MACRO = re.compile(r"\{(\w+)\}")
+_PARAMETER = re.compile(r"(?<![:\w]):([a-z_]\w*)")
+
+
+class SqlDialect(Dialect):
+    """Statements come from sql/<folder>/<topic>.sql. One in a later folder replaces an earlier one."""
+
+    folders: ClassVar[tuple[str, ...]]
+    macros: ClassVar[Mapping[str, str]]  # {now_ms} is the database's clock; also {for_update}, {skip_locked}
+
+    def queries(self, topic: str) -> Mapping[str, str]:
+        return _load(type(self), topic)
+
+
+@cache
+def _load(dialect: type[SqlDialect], topic: str) -> dict[str, str]:
+    statements = {}
+    for folder in dialect.folders:
+        file = files("onceward.db") / "sql" / folder / f"{topic}.sql"
+        if file.is_file():
+            parts = _NAMED.split(file.read_text("utf-8"))[1:]
+            for name, text in zip(parts[::2], parts[1::2], strict=True):
+                sql = _COMMENT.sub("", text).strip().removesuffix(";")
+                statements[name] = _MACRO.sub(lambda macro: dialect.macros[macro[1]], sql)
+    return statements
+
+
+def record_params(claim: Claim, result: bytes) -> dict[str, Any]:
+    scope, operation, key, fingerprint, retention_ms = claim
+    return {
+        "scope": scope,
+        "operation": operation,
+        "key": key,
+        "fingerprint": fingerprint,
+        "result": result,
+        "retention_ms": retention_ms,
+    }
+
+
+@lru_cache(512)
+def numbered(sql: str) -> tuple[str, tuple[str, ...]]:
+    """The statement with $1, $2..., and the names in that order."""
+    names = tuple(dict.fromkeys(_PARAMETER.findall(sql)))
+    return _PARAMETER.sub(lambda name: f"${names.index(name[1]) + 1}", sql), names
+
+
+@lru_cache(512)
+def pyformat(sql: str) -> str:
+    """The statement with %(name)s."""
+    return _PARAMETER.sub(r"%(\1)s", sql.replace("%", "%%"))

@@ -1,0 +1,74 @@
+"""Migrating and purging, in transactions that need no claim and may take their time."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+from onceward.core.errors import OncewardError, SetupError, Unavailable
+from onceward.core.ports import Fault, Link, Mode
+from onceward.core.store import PURGE_BATCH_ROWS, Store
+from onceward.core.transaction import current
+from onceward.db import migrate as migrations
+
+T = TypeVar("T")
+
+_PATIENT = Mode("read-committed", lock_timeout_ms=120_000)
+
+
+async def migrate(store: Store, components: Sequence[migrations.Migrations]) -> None:
+    await bare_transaction(store, lambda link: migrations.apply(link, store.dialect, components))
+
+
+async def require_tables(store: Store) -> None:
+    """For adapters, so that a missing migration fails at start-up."""
+
+    async def missing(link: Link) -> list[str]:
+        try:
+            return await migrations.missing_statements(link, store.dialect, [migrations.LIBRARY])
+        finally:
+            await store.dialect.finish_migration(link)
+
+    if await bare_transaction(store, missing):
+        raise SetupError("Onceward's tables are missing or out of date. Call once.migrate() first.")
+
+
+async def purge(store: Store, progress: Callable[[int], object] | None) -> int:
+    total = 0
+    while True:
+        removed = await bare_transaction(store, lambda link: store.dialect.purge(link, PURGE_BATCH_ROWS))
+        total += removed
+        store.counts["purged"] += removed
+        if progress:
+            progress(total)
+        if removed < PURGE_BATCH_ROWS:
+            return total
+
+
+async def bare_transaction(store: Store, work: Callable[[Link], Awaitable[T]]) -> T:
+    if current(store.driver.source):
+        raise SetupError("This cannot run inside protected work. Call it before or after.")
+    await store.write_gate.enter(store.runner, "")
+    try:
+        link = await store.driver.connect()
+        try:
+            await link.begin(_PATIENT)
+            value = await work(link)
+            await link.commit()
+        except BaseException as error:
+            lost = link.broken()
+            with suppress(Exception):
+                await link.discard()
+            if isinstance(error, Exception) and not isinstance(error, OncewardError):
+                _explain(error, Fault.LOST if lost else store.classify(error))
+            raise
+        await link.release()
+        return value
+    finally:
+        store.write_gate.leave()
+
+
+def _explain(error: Exception, fault: Fault | None) -> None:
+    if fault in (Fault.LOST, Fault.CONTENDED):
+        raise Unavailable("The database was lost, or stayed locked. Try again.") from error
+    if fault is Fault.NO_SCHEMA:
+        raise SetupError(f"A table is missing ({error}). Run the migrations.") from error

@@ -1,0 +1,7 @@
+"""Adapters for web frameworks, and the pieces for a server that drives `once.run` itself."""
+
+from onceward.core.fingerprint import fingerprint_request
+from onceward.core.http import HTTP_OPERATION, REPLAYED, problem_answer
+from onceward.core.keys import parse_key
+
+__all__ = ["HTTP_OPERATION", "REPLAYED", "fingerprint_request", "parse_key", "problem_answer"]

@@ -1,0 +1,23 @@
+"""Chooses how a route's key is held, for every adapter."""
+
+from onceward.core.attempts import Attempts, Connect
+from onceward.core.errors import SetupError
+from onceward.core.http import Exchange, Route
+from onceward.core.protocol import Turn
+from onceward.core.records import Claim
+from onceward.core.runner import Runner
+from onceward.core.store import Store
+
+
+def open_exchange(
+    store: Store,
+    runner: Runner,
+    route: Route,
+    scope: str,
+    claim: Claim | None,
+    connect: Connect | None = None,
+) -> Exchange:
+    if route.effects == "external":
+        raise SetupError('effects="external" is not available yet.')
+    attempts = Attempts(store, runner, scope, store.handler_mode, connect)
+    return Exchange(route, Turn(attempts, claim, route.wait_s), runner, keyed=claim is not None)

@@ -1,0 +1,166 @@
+"""One async face for every driver, so that one conformance suite runs over them all.
+
+A test's work is `async def work(sql)`, where `await sql(text)` gives rows. For a sync driver the whole call
+runs in a thread, where nothing that the work awaits really suspends.
+
+To add a driver, add a function to DRIVERS.
+"""
+
+import asyncio
+import contextvars
+import functools
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from inspect import isawaitable
+
+import asyncpg
+import psycopg_pool
+
+from onceward import AsyncOnceward, Onceward
+from onceward.core.runner import run_sync
+
+THREADS = ThreadPoolExecutor(128)
+
+
+async def done(result):
+    return await result if isawaitable(result) else result
+
+
+async def run_sql(conn, text):
+    if isinstance(conn, asyncpg.Connection):
+        return [tuple(row) for row in await conn.fetch(text)]
+    if hasattr(conn, "exec_driver_sql"):
+        result = await done(conn.exec_driver_sql(text))
+        return [tuple(row) for row in result] if result.returns_rows else []
+    cursor = await done(conn.execute(text))
+    return [tuple(row) for row in await done(cursor.fetchall())] if cursor.description else []
+
+
+async def sqlite_sync(url, size, stack):
+    return Onceward, url
+
+
+async def sqlite_async(url, size, stack):
+    return AsyncOnceward, url
+
+
+async def asyncpg_pool(url, size, stack):
+    return AsyncOnceward, await stack.enter_async_context(asyncpg.create_pool(url, min_size=0, max_size=size))
+
+
+async def psycopg_pool_sync(url, size, stack):
+    return Onceward, stack.enter_context(
+        psycopg_pool.ConnectionPool(url, min_size=size, open=False, timeout=5)
+    )
+
+
+async def psycopg_pool_async(url, size, stack):
+    pool = psycopg_pool.AsyncConnectionPool(url, min_size=size, open=False, timeout=5)
+    return AsyncOnceward, await stack.enter_async_context(pool)
+
+
+async def postgres_url_sync(url, size, stack):
+    return Onceward, url
+
+
+async def postgres_url_async(url, size, stack):
+    return AsyncOnceward, url
+
+
+# name: (the fixture that gives a database's URL, what to give Onceward)
+DRIVERS = {
+    "sqlite3": ("sqlite_url", sqlite_sync),
+    "aiosqlite": ("sqlite_url", sqlite_async),
+    "asyncpg": ("postgres_url", asyncpg_pool),
+    "asyncpg-url": ("postgres_url", postgres_url_async),
+    "psycopg": ("postgres_url", psycopg_pool_sync),
+    "psycopg-async": ("postgres_url", psycopg_pool_async),
+    "psycopg-url": ("postgres_url", postgres_url_sync),
+}
+
+
+class Sql:
+    def __init__(self, conn, sync):
+        self.conn, self.sync = conn, sync
+
+    async def __call__(self, text):
+        return await run_sql(self.conn, text)
+
+    async def sleep(self, seconds):
+        if self.sync:
+            time.sleep(seconds)
+        else:
+            await asyncio.sleep(seconds)
+
+    async def until(self, event):
+        """Wait for a threading.Event."""
+        deadline = time.monotonic() + 60
+        while not event.is_set():
+            assert time.monotonic() < deadline
+            await self.sleep(0.002)
+
+
+class Process:
+    """One `Onceward` with its own connections, as another process would have."""
+
+    def __init__(self, once, db):
+        self.once, self.db = once, db
+        self.sync = isinstance(once, Onceward)
+
+    async def call(self, method, *args, **options):
+        if not self.sync:
+            return await method(*args, **options)
+        call = functools.partial(contextvars.copy_context().run, method, *args, **options)
+        return await asyncio.get_running_loop().run_in_executor(THREADS, call)
+
+    def adapt(self, work):
+        if self.sync:
+            return lambda conn, *args: run_sync(work(Sql(conn, True), *args))
+        return lambda conn, *args: work(Sql(conn, False), *args)
+
+    async def run(self, work, key="k", scope="alice", operation="pay", **options):
+        return await self.call(
+            self.once.run, self.adapt(work), key=key, scope=scope, operation=operation, **options
+        )
+
+    async def run_batch(self, work, items):
+        return await self.call(self.once.run_batch, self.adapt(work), items)
+
+    async def sql(self, text):
+        return await self.call(self.once.atomic, self.adapt(lambda sql: sql(text)))
+
+    async def effects(self):
+        return sorted(name for (name,) in await self.sql("SELECT name FROM effects"))
+
+    async def records(self):
+        return sorted(key for (key,) in await self.sql("SELECT idempotency_key FROM onceward_records"))
+
+    def __getattr__(self, name):
+        return functools.partial(self.call, getattr(self.once, name))
+
+
+class Database:
+    def __init__(self, driver, url):
+        self.driver, self.url = driver, url
+        self.stack = AsyncExitStack()
+        self.sqlite = url.startswith("sqlite")
+        self.postgres = url.startswith("postgres")
+
+    async def process(self, url=None, pool_size=4, **options):
+        kind, db = await DRIVERS[self.driver][1](url or self.url, pool_size, self.stack)
+        process = Process(kind(db, pool_size=pool_size, **options), db)
+        self.stack.push_async_callback(process.close)
+        return process
+
+
+async def reached(event):
+    await Sql(None, sync=False).until(event)
+
+
+def effect(name, value="done"):
+    async def work(sql):
+        await sql(f"INSERT INTO effects (name) VALUES ('{name}')")
+        return value
+
+    return work
