@@ -6,6 +6,7 @@ from typing import Any
 from onceward.core.errors import SetupError
 from onceward.core.ports import Driver
 from onceward.core.settings import Settings
+from onceward.db.dialects import dialect_named
 
 
 def driver_for(db: Any, settings: Settings, *, asynchronous: bool) -> Driver:
@@ -19,12 +20,12 @@ def driver_for(db: Any, settings: Settings, *, asynchronous: bool) -> Driver:
         from onceward.db.drivers.asyncpg import AsyncpgDriver
 
         _require_kind(asynchronous, is_async=True)
-        return AsyncpgDriver(db)
+        return AsyncpgDriver(db, dialect_named("postgresql", settings))
     if "psycopg_pool.BasePool" in classes:
         from onceward.db.drivers.psycopg import PsycopgDriver
 
         _require_kind(asynchronous, is_async="psycopg_pool.AsyncConnectionPool" in classes)
-        return PsycopgDriver(db, asynchronous=asynchronous)
+        return PsycopgDriver(db, dialect_named("postgresql", settings), asynchronous=asynchronous)
     raise SetupError(
         f"The database must be a URL, a SQLAlchemy engine, or an asyncpg or psycopg pool; "
         f"got {type(db).__name__}."
@@ -60,7 +61,9 @@ def _postgres(url: str, package: str, settings: Settings, asynchronous: bool) ->
         from onceward.db.drivers.asyncpg import AsyncpgUrlDriver
 
         _require_kind(asynchronous, is_async=True)
-        return AsyncpgUrlDriver(url, settings.pool_size)
+        return AsyncpgUrlDriver(url, settings.pool_size, dialect_named("postgresql", settings))
     from onceward.db.drivers.psycopg import PsycopgUrlDriver
 
-    return PsycopgUrlDriver(url, settings.pool_size, asynchronous=asynchronous)
+    return PsycopgUrlDriver(
+        url, settings.pool_size, dialect_named("postgresql", settings), asynchronous=asynchronous
+    )

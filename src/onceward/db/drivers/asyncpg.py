@@ -8,9 +8,9 @@ from urllib.parse import parse_qs, urlsplit
 import asyncpg
 
 from onceward.core.errors import SetupError
-from onceward.core.ports import BASE_SAVEPOINT, Driver, Link, Mode, Params, Rows
+from onceward.core.ports import BASE_SAVEPOINT, Dialect, Driver, Link, Mode, Params, Rows
 from onceward.core.transaction import Block, Transaction, current
-from onceward.db.postgres import Postgres, begin_statement, cannot_connect, check_replicated, inline
+from onceward.db.postgres import begin_statement, cannot_connect, check_replicated, inline
 from onceward.db.statements import numbered
 
 _CONNECT_TIMEOUT_S = 4
@@ -156,10 +156,10 @@ def _joining(pool_class: Any) -> type:
 
 
 class AsyncpgDriver(Driver):
-    def __init__(self, pool: Any) -> None:
+    def __init__(self, pool: Any, dialect: Dialect) -> None:
         if not hasattr(pool, "acquire_apart"):
             pool.__class__ = _joining(type(pool))
-        self.dialect = Postgres()
+        self.dialect = dialect
         self.source = self._pool = pool
         self.writers = pool.get_max_size()
 
@@ -173,8 +173,8 @@ class AsyncpgDriver(Driver):
 class AsyncpgUrlDriver(Driver):
     """Makes its pool on first use, when there is an event loop."""
 
-    def __init__(self, url: str, pool_size: int) -> None:
-        self.dialect = Postgres()
+    def __init__(self, url: str, pool_size: int, dialect: Dialect) -> None:
+        self.dialect = dialect
         self.source = self
         self.writers = pool_size
         self._url = url
@@ -186,7 +186,7 @@ class AsyncpgUrlDriver(Driver):
             if "target_session_attrs" not in parse_qs(urlsplit(self._url).query):
                 options["target_session_attrs"] = "read-write"
             pool = await asyncpg.create_pool(self._url, min_size=0, max_size=self.writers, **options)
-            self._opened = self._opened or AsyncpgDriver(pool)
+            self._opened = self._opened or AsyncpgDriver(pool, self.dialect)
         try:
             return await self._opened.connect()
         except ValueError as error:

@@ -10,11 +10,11 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 
 from onceward.core.errors import SetupError
-from onceward.core.ports import BASE_SAVEPOINT, Driver, Link, Mode, Params, Rows
+from onceward.core.ports import BASE_SAVEPOINT, Dialect, Driver, Link, Mode, Params, Rows
 from onceward.core.runner import BlockingContext
 from onceward.core.transaction import Block, current
 from onceward.db.drivers.idle import Idle
-from onceward.db.postgres import Postgres, begin_statement, cannot_connect, check_replicated, inline
+from onceward.db.postgres import begin_statement, cannot_connect, check_replicated, inline
 from onceward.db.statements import pyformat
 
 _URL_DEFAULTS = {
@@ -108,8 +108,8 @@ class PsycopgLink(Link):
 class PsycopgDriver(Driver):
     """A psycopg_pool pool. Inside protected work, its `connection()` joins the transaction."""
 
-    def __init__(self, pool: Any, *, asynchronous: bool) -> None:
-        self.dialect = Postgres()
+    def __init__(self, pool: Any, dialect: Dialect, *, asynchronous: bool) -> None:
+        self.dialect = dialect
         self.source = self._pool = pool
         self.writers = pool.max_size
         kind = type(pool)
@@ -140,8 +140,8 @@ class PsycopgDriver(Driver):
 class PsycopgUrlDriver(Driver):
     """Connects on demand, so that it reports the real error and follows a failover at once."""
 
-    def __init__(self, url: str, pool_size: int, *, asynchronous: bool) -> None:
-        self.dialect = Postgres()
+    def __init__(self, url: str, pool_size: int, dialect: Dialect, *, asynchronous: bool) -> None:
+        self.dialect = dialect
         self.source = self
         self.writers = pool_size
         try:

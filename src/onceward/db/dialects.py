@@ -1,0 +1,18 @@
+"""Finds the dialect for a kind of database."""
+
+from onceward.core.errors import SetupError
+from onceward.core.ports import Dialect
+from onceward.core.settings import Settings
+
+
+def dialect_named(name: str, settings: Settings) -> Dialect:
+    """`name` is what SQLAlchemy or Django calls the database."""
+    if name == "sqlite":
+        from onceward.db.sqlite import Sqlite
+
+        return Sqlite()
+    if name == "postgresql":
+        from onceward.db.postgres import Postgres
+
+        return Postgres()
+    raise SetupError(f"Onceward does not support {name}. Use PostgreSQL, SQLite, MySQL or MariaDB.")
