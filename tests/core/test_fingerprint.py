@@ -57,7 +57,7 @@ def multipart(*parts, boundary="X"):
 @pytest.fixture(params=["shortcut", "definition"])
 def either_reader(request, monkeypatch):
     if request.param == "definition":
-        monkeypatch.setattr(canonical_json, "_shortcut", lambda text, omit: None)
+        monkeypatch.setattr(canonical_json, "_shortcut", lambda *args: None)
 
 
 # Stored fingerprints depend on these. A failure here is fixed in the code, never in the test.
@@ -254,6 +254,34 @@ def test_shortcut_agrees_with_the_definition(text, exclude):
         None,
         canonical_json._rewrite(text.encode(), omit),
     )
+
+
+@seeded
+@given(
+    st.lists(json_texts | st.sampled_from(["1", "[2]", '{"a":3}', " ", "1],[2"]), min_size=2, max_size=8),
+    st.integers(2, 40),
+    st.sampled_from([(), ("a",)]),
+)
+def test_runs_of_a_long_array_agree_with_the_definition(items, run_bytes, exclude):
+    body = '{"b":[' + ",".join(items) + '],"b":[[1,2],[3,4]]}'
+    expected = post(body, exclude=exclude)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(canonical_json, "_RUN_BYTES", run_bytes)
+        assert post(body, exclude=exclude) == expected
+
+
+def test_an_array_whose_last_item_is_long():
+    body = b'[1,"%b"]' % (b"x" * 100_000)
+    assert canonical_json._rewrite(body, {}) == body
+
+
+def test_nesting_limit_holds_inside_a_long_array():
+    def body(depth):
+        return b"[" * (depth - 1) + b"1,[1]," + b"1," * 100_000 + b"1" + b"]" * (depth - 1)
+
+    assert canonical_json._rewrite(body(128), {}) == body(128)
+    with pytest.raises(InvalidRequest):
+        post(body(129))
 
 
 def test_ordinary_json_takes_the_shortcut():

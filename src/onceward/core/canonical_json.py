@@ -24,6 +24,7 @@ _MAX_PLAIN_DIGITS = 20
 _MAX_EXPONENT_DIGITS = 18
 # The shortcut builds every value as an object; this keeps those under about 100 MB.
 _MAX_SHORTCUT_OBJECTS = 1_000_000
+_RUN_BYTES = 65_536
 
 
 def canonical_json(text: bytes, omit: Omissions) -> bytes | bytearray | None:
@@ -91,7 +92,7 @@ def _rewrite(text: bytes, omit: Omissions) -> bytearray:
     out = bytearray()
     # Of the innermost open container: its members if it is an object, and where its output starts.
     members: _Members | None = None
-    start = position = 0
+    start = position = next_run = 0
     name = b""
     outer: list[tuple[_Members | None, int, bytes, Omissions]] = []
     while True:
@@ -136,10 +137,14 @@ def _rewrite(text: bytes, omit: Omissions) -> bytearray:
             if members is None:
                 out += mark
             else:
-                if omit.get(name, omit) is not None:
+                if name not in omit or omit[name] is not None:
                     members.append((name, bytes(out[start:])))
                 del out[start:]
             if mark == b",":
+                # One try for each stretch of text, so that failures cannot add up.
+                if members is None and next_run <= position < len(text) - _RUN_BYTES:
+                    next_run = position + _RUN_BYTES // 2
+                    position = _copy_run(text, position, out, omit, MAX_DEPTH - len(outer) + 1)
                 break
             if mark != (b"]" if members is None else b"}"):
                 raise ValueError("unbalanced brackets")
@@ -179,8 +184,8 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _QUOTED = re.compile(rb'"[^"]*"')
 
 
-def _shortcut(text: bytes, omit: Omissions) -> bytes | None:
-    if len(text) > MAX_DEPTH and _is_deep_or_huge(text):
+def _shortcut(text: bytes, omit: Omissions, max_depth: int = MAX_DEPTH) -> bytes | None:
+    if len(text) > max_depth and _is_deep_or_huge(text, max_depth):
         return None
     if (b"," + text).translate(_NUMBER_SHAPES).find(_LONG_NUMBER) >= 0:
         return None
@@ -203,17 +208,31 @@ def _shortcut(text: bytes, omit: Omissions) -> bytes | None:
     return out
 
 
-def _is_deep_or_huge(text: bytes) -> bool:
+def _copy_run(text: bytes, start: int, out: bytearray, omit: Omissions, max_depth: int) -> int:
+    """Takes the shortcut over the next items of a long array, if it can. Returns where to go on."""
+    # A guess at an item's end, from how the last one ended. A wrong guess does not parse.
+    closer = text[start - 2 : start - 1] if text[start - 2] in b']}"' else b""
+    end = text.rfind(closer + b",", start, start + _RUN_BYTES) + len(closer)
+    if end <= start:
+        return start
+    run = _shortcut(b"[%b]" % text[start:end], omit, max_depth)
+    if run is None or run == b"[]":
+        return start
+    out += run[1:-1] + b","
+    return end + 1
+
+
+def _is_deep_or_huge(text: bytes, max_depth: int) -> bool:
     containers = text.count(b"[") + text.count(b"{")
     if len(text) > _MAX_SHORTCUT_OBJECTS and (
         2 * containers + text.count(b",") + text.count(b":") // 2 > _MAX_SHORTCUT_OBJECTS
     ):
         return True
-    if containers <= MAX_DEPTH:
+    if containers <= max_depth:
         return False
     structure = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _NOT_STRUCTURE)
     steps = _QUOTED.sub(b"", structure.replace(b'""', b""))
-    return max(accumulate(memoryview(steps).cast("b")), default=0) > MAX_DEPTH
+    return max(accumulate(memoryview(steps).cast("b")), default=0) > max_depth
 
 
 def _drop(value: Any, omit: Omissions) -> None:
