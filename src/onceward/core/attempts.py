@@ -88,6 +88,7 @@ class Attempts:
         else:
             connecting = self._connect() if self._connect else self._checkout()
             self._link = await connecting
+            self._link.on_lost = self._leave_gate
             self.transaction = Transaction(self.store, self._link)
         self._active = True
         found = await self.transaction.claim(self._mode, claims)

@@ -1,16 +1,18 @@
 """The keys in flight in this process, so that many copies of one key need only one connection."""
 
 import threading
+import time
 
 from onceward.core.records import Identity, Record
 from onceward.core.runner import Runner, Signal
 
 
 class Flight:
-    __slots__ = ("busy", "followers", "record")
+    __slots__ = ("busy_until_s", "followers", "record")
 
     def __init__(self) -> None:
-        self.busy = False  # the leader holds the key, or saw another process hold it
+        # The leader holds the key, or saw another process hold it. Later, it may have lost its claim.
+        self.busy_until_s = 0.0
         self.followers: set[Signal] = set()
         self.record: Record | None = None
 
@@ -24,7 +26,7 @@ class Flights:
 
     def busy(self, identity: Identity) -> bool:
         flight = self._flights.get(identity)
-        return flight is not None and flight.busy
+        return flight is not None and flight.busy_until_s > time.monotonic()
 
     def lead(self, identity: Identity) -> Flight | None:
         """The new flight, which the caller must `land`, or None if the key already has a leader."""

@@ -1,7 +1,7 @@
 """What the rules need from a database: a `Dialect` knows its SQL, a `Driver` hands out `Link`s to it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
 
@@ -48,6 +48,7 @@ class Link(ABC):
 
     connection: Any  # what the application's work gets
     revocable = False  # `connection` refuses all use after `release`
+    on_lost: Callable[[], None] | None = None  # for a link that itself ends a silent transaction
     has_base_savepoint = False
     savepoints = 0  # how many others were named
 

@@ -83,7 +83,7 @@ class Turn:
             if self._flight:
                 record = await self._try(claim)
                 if record is None or _in_flight(claim, record):
-                    self._flight.busy = True
+                    self._flight.busy_until_s = time.monotonic() + self._store.mode.claim_timeout_ms / 1000
                 if record is None or not _in_flight(claim, record):
                     return record
             left_s = deadline_s - time.monotonic()

@@ -102,7 +102,9 @@ class Transaction:
         return bool(await self._despite_swallowed_error(self.store.dialect.wrote, self.link))
 
     async def record(self, results: Sequence[tuple[Claim, bytes]]) -> None:
-        if not self.link.in_transaction() and not self.link.broken():
+        if self.link.broken():
+            raise ConnectionError("The transaction's connection is gone.")
+        if not self.link.in_transaction():
             raise ended_early()
         try:
             recorded = await self._despite_swallowed_error(self.store.dialect.record, self.link, results)

@@ -3,8 +3,10 @@
 import asyncio
 import os
 import sqlite3
+import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import aiosqlite
@@ -12,6 +14,7 @@ import aiosqlite
 from onceward.core.errors import Unavailable
 from onceward.core.ports import Driver, Link, Mode, Params, Rows
 from onceward.db.drivers.idle import Idle
+from onceward.db.drivers.sqlite_watchdog import Watchdog
 from onceward.db.sqlite import Sqlite
 
 T = TypeVar("T")
@@ -19,12 +22,14 @@ T = TypeVar("T")
 # SQLite's own wait backs off to 100 ms, in which a busy process would always take the lock first.
 _BUSY_WAIT_S = 0.008
 _OPEN_TIMEOUT_MS = 30_000
+_PROGRESS_INSTRUCTIONS = 1_000_000
 
 
 class _Connection(sqlite3.Connection):
     """Only Onceward may begin or end a transaction on it."""
 
     permitted = False
+    progress = 0
 
     def control(self, statement: str) -> None:
         self.permitted = True
@@ -33,6 +38,9 @@ class _Connection(sqlite3.Connection):
             self.execute(f"{statement} /* onceward */")
         finally:
             self.permitted = False
+
+    def note_progress(self) -> None:
+        self.progress += 1
 
     def authorize(self, action: int, *_: object) -> int:
         denied = action == sqlite3.SQLITE_TRANSACTION and not self.permitted
@@ -68,15 +76,19 @@ def _open(path: str, read_only: bool) -> _Connection:
         raw.close()
         raise Unavailable(f"Cannot open the SQLite database: {error}.") from error
     raw.set_authorizer(raw.authorize)
+    raw.set_progress_handler(raw.note_progress, _PROGRESS_INSTRUCTIONS)
     return raw
 
 
 class SqliteLink(Link):
     """Stays with its connection, in the driver's idle list between uses."""
 
-    def __init__(self, raw: _Connection, idle: Idle["SqliteLink"]) -> None:
+    def __init__(self, raw: _Connection, idle: Idle["SqliteLink"], watchdog: Watchdog) -> None:
         self.connection: Any = raw
-        self._raw, self._idle = raw, idle
+        self._raw, self._idle, self._watchdog = raw, idle, watchdog
+        self._evicted = False
+        self._watched: object | None = None  # stands for the open transaction
+        self._lock = threading.Lock()
 
     async def _call(self, function: Callable[..., T], *args: Any) -> T:
         return function(*args)
@@ -86,6 +98,40 @@ class SqliteLink(Link):
         # A deferred transaction that later writes can fail at once, however long the timeout.
         begin = "BEGIN" if mode.read_only else "BEGIN IMMEDIATE"
         await self._call(_while_busy, lambda: self._raw.control(begin), mode.lock_timeout_ms)
+        if mode.claim_timeout_ms and not mode.read_only:
+            self._watched = object()
+            self._watchdog.watch(self, mode.claim_timeout_ms / 1000)
+
+    def activity(self) -> object:
+        with self._lock:
+            return self._watched and (self._watched, self._raw.total_changes, self._raw.progress)
+
+    def evict(self, activity: object) -> None:
+        if self.activity() != activity:
+            return
+        with self._lock, suppress(sqlite3.Error):
+            if self._watched:
+                self._evicted, self._watched = True, None
+                self._raw.execute("PRAGMA query_only = ON")  # or its next write would commit by itself
+                self._raw.control("ROLLBACK")
+                if self.on_lost:
+                    self.on_lost()
+
+    def _unwatch(self) -> None:
+        with self._lock:
+            self._watched = None
+            if self._watchdog.holder is self:
+                self._watchdog.holder = None
+
+    def _end(self, statement: str) -> None:
+        self._unwatch()
+        if self._evicted:
+            raise Unavailable("The work was silent for longer than claim_timeout. Retry under the same key.")
+        if statement == "COMMIT" or self._raw.in_transaction:
+            self._raw.control(statement)
+
+    def broken(self) -> bool:
+        return self._evicted
 
     async def fetch(self, sql: str, params: Params | None = None) -> Rows:
         def fetch_tuples() -> Rows:
@@ -102,10 +148,10 @@ class SqliteLink(Link):
         await self._call(lambda: self._raw.executemany(sql, params).rowcount)
 
     async def commit(self) -> None:
-        await self._call(self._raw.control, "COMMIT")
+        await self._call(self._end, "COMMIT")
 
     async def rollback(self) -> None:
-        await self._call(lambda: self._raw.control("ROLLBACK") if self._raw.in_transaction else None)
+        await self._call(self._end, "ROLLBACK")
 
     async def release(self) -> None:
         self._raw.row_factory = None
@@ -113,7 +159,11 @@ class SqliteLink(Link):
 
     async def discard(self) -> None:
         self._raw.interrupt()
-        await self._call(self._raw.close)
+        await self._call(self._unwatch)
+        await self._close()
+
+    async def _close(self) -> None:
+        self._raw.close()
 
     def in_transaction(self) -> bool:
         return self._raw.in_transaction
@@ -123,16 +173,11 @@ class SqliteLink(Link):
 
 
 class _AiosqliteLink(SqliteLink):
-    def __init__(self, raw: _Connection, idle: Idle[SqliteLink], connection: aiosqlite.Connection) -> None:
-        super().__init__(raw, idle)
-        self.connection = connection
-
     async def _call(self, function: Callable[..., T], *args: Any) -> T:
         result: T = await self.connection._execute(function, *args)
         return result
 
-    async def discard(self) -> None:
-        self._raw.interrupt()
+    async def _close(self) -> None:
         await self.connection.close()
 
 
@@ -144,6 +189,7 @@ class SqliteDriver(Driver):
         self.source = self
         self.readers = readers
         self._path, self._asynchronous = os.path.abspath(path), asynchronous
+        self._watchdog = Watchdog()
         self._idle: dict[bool, Idle[SqliteLink]] = {False: Idle(), True: Idle()}
 
     async def connect(self, *, read_only: bool = False) -> Link:
@@ -151,11 +197,13 @@ class SqliteDriver(Driver):
         if link := idle.take():
             return link
         if not self._asynchronous:
-            return SqliteLink(_open(self._path, read_only), idle)
+            return SqliteLink(_open(self._path, read_only), idle, self._watchdog)
         raw = await asyncio.to_thread(_open, self._path, read_only)
         connection = aiosqlite.Connection(lambda: raw, iter_chunk_size=64)
         connection._thread.daemon = True  # a program that never calls close() must still be able to exit
-        return _AiosqliteLink(raw, idle, await connection)
+        link = _AiosqliteLink(raw, idle, self._watchdog)
+        link.connection = await connection
+        return link
 
     async def close(self) -> None:
         for idle in self._idle.values():
