@@ -95,6 +95,13 @@ class Attempts:
         self._unconfirmed = self._mode.read_only or any(each and each.unconfirmed for each in found)
         return found
 
+    async def claim_late(self, claim: Claim) -> Record | None:
+        """Claim in a transaction that began without a key. On an error, call `fail`."""
+        async with self.runner.limit(DATABASE_TIMEOUT_S + self._mode.lock_timeout_ms / 1000):
+            record = await self.runner.io(self.transaction.claim_late(claim))
+        self._unconfirmed = record is not None and record.unconfirmed
+        return record
+
     def _checkout(self) -> Awaitable[Link]:
         return self.store.driver.connect(read_only=self._mode.read_only)
 

@@ -72,6 +72,20 @@ class Turn:
         self._land(record)
         return answer_from(self._store.counts, claim, record)
 
+    async def claim_late(self, claim: Claim) -> Record | None:
+        """Try once for a key in the open, keyless transaction. If refused, end that and call `claim`."""
+        flights = self._store.flights
+        self._claim, self._flight = claim, flights.lead(claim.identity)
+        if self._flight is None and flights.busy(claim.identity):
+            return BUSY
+        record = await self._attempts.claim_late(claim)
+        if record is not None and not _in_flight(claim, record):
+            self._known = record
+            return record
+        if self._flight:
+            self._flight.busy_until_s = time.monotonic() + self._store.mode.claim_timeout_ms / 1000
+        return record and BUSY
+
     async def _hold_or_find(self, claim: Claim) -> Record | None:
         attempts, flights = self._attempts, self._store.flights
         if attempts.outer is not None:  # waiting would hold up the enclosing transaction

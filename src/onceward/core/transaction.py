@@ -40,6 +40,7 @@ def current(source: object) -> "Transaction | None":
     if transaction is None or transaction.phase is Phase.ANSWERED:
         return None
     transaction.require_open()
+    transaction.joined = True
     return transaction
 
 
@@ -60,14 +61,32 @@ class Transaction:
         self.fault: Fault | None = None  # what dooms this attempt, even if the handler swallowed it
         self.final = False  # the handler asked for its refusal to be recorded
         self.kept = False  # the handler committed something, which may include writes
+        self.joined = False  # the application has asked for this transaction
         self.hooks: list[Callable[[], object]] = []
         self.blocks: list[Block] = []
         self._pristine = True  # nothing has run since the claim
         self._unreleased: Block | None = None  # the first block, ended, if nothing has run since
+        self._before_claim: frozenset[str] = frozenset()  # savepoints older than a late claim
 
     async def claim(self, mode: Mode, claims: Sequence[Claim]) -> list[Record | None]:
         self.claims = claims
         return await self.store.dialect.claim(self.link, mode, claims)
+
+    async def claim_late(self, claim: Claim) -> Record | None:
+        """Claim in mid-transaction, because it took the application's own queries to learn the scope."""
+        self.claims, self._pristine = (claim,), False
+        self._before_claim = frozenset(f"onceward_{number}" for number in range(self.link.savepoints + 1))
+        record: Record | None
+        (record,) = await self._despite_swallowed_error(self.store.dialect.claim, self.link, None, (claim,))
+        return record
+
+    async def roll_back_to(self, savepoint: str) -> None:
+        await self.link.execute(f"ROLLBACK TO SAVEPOINT {savepoint}")
+        # That gave up a late claim too.
+        if savepoint in self._before_claim and any(
+            await self.store.dialect.claim(self.link, None, self.claims)
+        ):
+            self.fault = Fault.CONFLICT
 
     def require_open(self) -> None:
         if self.phase is not Phase.OPEN:
@@ -212,7 +231,7 @@ class Block:
         transaction = self._transaction
         transaction.kept = self._kept_before
         del transaction.hooks[self._hooks_before :]
-        await transaction.link.execute(f"ROLLBACK TO SAVEPOINT {self._savepoint}")
+        await transaction.roll_back_to(self._savepoint)
 
     async def _undo_or_spoil(self) -> None:
         # Writes that could not be undone must never commit, even if the handler goes on.
@@ -221,7 +240,8 @@ class Block:
         with suppress(Exception):
             async with transaction.store.runner.limit(CLEANUP_TIMEOUT_S):
                 await self.undo()
-            transaction.fault = fault
+            if transaction.fault is not Fault.CONFLICT:
+                transaction.fault = fault
 
 
 class NestedTransaction(Transaction):
