@@ -15,4 +15,8 @@ def dialect_named(name: str, settings: Settings) -> Dialect:
         from onceward.db.postgres import Postgres
 
         return Postgres()
+    if name in ("mysql", "mariadb"):
+        from onceward.db.mysql import MySql
+
+        return MySql()
     raise SetupError(f"Onceward does not support {name}. Use PostgreSQL, SQLite, MySQL or MariaDB.")

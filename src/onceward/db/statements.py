@@ -1,12 +1,12 @@
 """Reads the `.sql` files, and respells their `:name` parameters for each driver."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any, ClassVar
 
-from onceward.core.ports import Dialect
+from onceward.core.ports import Dialect, Params
 from onceward.core.records import Claim
 
 _NAMED = re.compile(r"^-- name: (\w+)\n", re.MULTILINE)
@@ -48,6 +48,21 @@ def record_params(claim: Claim, result: bytes) -> dict[str, Any]:
         "result": result,
         "retention_ms": retention_ms,
     }
+
+
+def repeated(fragment: str, separator: str, rows: Iterable[Params]) -> tuple[str, dict[str, Any]]:
+    """`fragment` once for each row, and the parameters of them all, for servers that take no arrays."""
+    fragments, params = [], {}
+    for number, row in enumerate(rows):
+        text, names = _suffixed(fragment, number)
+        fragments.append(text)
+        params.update({f"{name}_{number}": row[name] for name in names})
+    return separator.join(fragments), params
+
+
+@lru_cache(4096)
+def _suffixed(fragment: str, number: int) -> tuple[str, list[str]]:
+    return _PARAMETER.sub(rf":\1_{number}", fragment), _PARAMETER.findall(fragment)
 
 
 @lru_cache(512)
