@@ -37,6 +37,7 @@ async def test_a_connection_lost_before_the_commit_has_committed_nothing(once, d
     async def work(sql):
         await effect("lost")(sql)
         wire.cut()
+        await effect("lost")(sql)
 
     with pytest.raises(Unavailable):
         await remote.run(work)

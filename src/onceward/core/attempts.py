@@ -60,7 +60,7 @@ class Attempts:
         self._link: Link | None = None
         self._gate: Gate | None = None
         self._active = False
-        self._unconfirmed = self._commit_sent = self._committed = False
+        self._unconfirmed = self._committed = False
 
     async def begin(self, claims: Sequence[Claim]) -> list[Record | None]:
         while True:
@@ -110,7 +110,7 @@ class Attempts:
         transaction = self.transaction
         if transaction.fault:
             return not await self.fail(None)
-        self._commit_sent = self._committed = False
+        self._committed = False
         try:
             async with self.runner.limit(DATABASE_TIMEOUT_S):
                 await self.runner.io(self._commit(results))
@@ -120,7 +120,7 @@ class Attempts:
                 await self._end(discard=True)
             elif isinstance(error, TimeoutError | OutcomeUnknown):
                 await self._end(discard=True)
-                if not self._commit_sent:
+                if not transaction.commit_sent:
                     raise _unreachable() from error
                 self.store.counts["unknown_commits"] += 1
                 raise transaction.outcome_unknown() from error
@@ -134,14 +134,14 @@ class Attempts:
 
     async def _commit(self, results: Sequence[tuple[Claim, bytes]]) -> None:
         transaction = self.transaction
-        await transaction.record(results)
-        self._commit_sent = True
-        await transaction.commit()
+        await transaction.complete(results)
         transaction.phase, self._active = Phase.ANSWERED, False
         link = self._link
         if link and self._unconfirmed and not results:  # a commit that wrote has waited for the standby
             await self._confirm(link)
         self._committed = True
+        if link:
+            await link.reset()
         if link and results and self.store.purge_due(len(results)):
             await link.begin(_PURGE_MODE)
             self.store.counts["purged"] += await self.store.dialect.purge(link, PURGE_BATCH_ROWS)
@@ -191,6 +191,8 @@ class Attempts:
     async def _finish(self) -> None:
         self.transaction.phase, self._active = Phase.ANSWERED, False
         await self.transaction.rollback()
+        if self._link:
+            await self._link.reset()
         if self._link and self._unconfirmed:
             await self._confirm(self._link)
         await self._release()
@@ -269,6 +271,7 @@ async def _roll_back(link: Link, held: bool) -> None:
     if held and not link.revocable:
         return await link.discard()
     await link.rollback()
+    await link.reset()
     return await link.release()
 
 

@@ -49,8 +49,10 @@ class Link(ABC):
     connection: Any  # what the application's work gets
     revocable = False  # `connection` refuses all use after `release`
     on_lost: Callable[[], None] | None = None  # for a link that itself ends a silent transaction
+    commit_is_next = False
     has_base_savepoint = False
     savepoints = 0  # how many others were named
+    resets: tuple[str, ...] = ()  # statements that undo what the dialect did to the session
 
     @abstractmethod
     async def begin(self, mode: Mode) -> None: ...
@@ -71,12 +73,22 @@ class Link(ABC):
         for each in params:
             await self.execute(sql, each)
 
+    async def execute_before_commit(self, sql: str, params: Params) -> None:
+        """If `commit_is_next`, a link may send this with the commit, which then raises its errors."""
+        await self.execute(sql, params)
+
     @abstractmethod
     async def commit(self) -> None:
         """Raises OutcomeUnknown if the server did not wait for its synchronous standby."""
 
     @abstractmethod
     async def rollback(self) -> None: ...
+
+    async def reset(self) -> None:
+        """After the transaction. If this fails, the link must be discarded."""
+        resets, self.resets = self.resets, ()
+        for sql in resets:
+            await self.execute(sql)
 
     @abstractmethod
     async def release(self) -> None:
@@ -126,6 +138,17 @@ class Dialect(ABC):
     @abstractmethod
     async def prepare_migration(self, link: Link) -> bool:
         """In an open transaction, keep other migrators out. Says whether the migrations table exists."""
+
+    def respell(self, migration: str) -> str | None:
+        """One statement of a migration as this server takes it, or None to leave it out."""
+        return migration
+
+    async def seed(self, link: Link) -> None:  # noqa: B027
+        """After the migrations, add what their SQL could not make."""
+
+    async def ended(self, link: Link) -> bool:
+        """Whether the server has ended the claiming transaction unasked. Call it once, before the commit."""
+        return False
 
     async def finish_migration(self, link: Link) -> None:  # noqa: B027
         """Let other migrators in, where the end of the transaction does not."""

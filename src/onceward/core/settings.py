@@ -24,6 +24,7 @@ class Options(TypedDict, total=False):
     max_result_bytes: int
     pool_size: int
     isolation: Isolation | None
+    claim: Literal["auto", "index"]
     secret: str | bytes | Sequence[str | bytes] | None
 
 
@@ -67,6 +68,7 @@ class Settings:
     max_result_bytes: int
     pool_size: int
     isolation: Isolation | None
+    claim: Literal["auto", "index"] = "auto"
 
     @classmethod
     def of(cls, **options: Unpack[Options]) -> Self:
@@ -74,6 +76,9 @@ class Settings:
         isolation = options.get("isolation")
         if isolation is not None and isolation not in get_args(Isolation):
             raise SetupError(f"isolation must be one of {', '.join(get_args(Isolation))}; got {isolation!r}.")
+        claim = options.get("claim", "auto")
+        if claim not in ("auto", "index"):
+            raise SetupError(f"claim must be auto or index; got {claim!r}.")
         return cls(
             retention_ms=milliseconds("retention", options.get("retention", timedelta(hours=24))),
             wait_s=seconds("wait", options.get("wait", 1), least_s=0),
@@ -85,6 +90,7 @@ class Settings:
             max_result_bytes=count("max_result_bytes", options.get("max_result_bytes", 1 << 20)),
             pool_size=count("pool_size", options.get("pool_size", 10)),
             isolation=isolation,
+            claim=claim,
         )
 
 

@@ -62,6 +62,7 @@ class Transaction:
         self.final = False  # the handler asked for its refusal to be recorded
         self.kept = False  # the handler committed something, which may include writes
         self.joined = False  # the application has asked for this transaction
+        self.commit_sent = False
         self.hooks: list[Callable[[], object]] = []
         self.blocks: list[Block] = []
         self._pristine = True  # nothing has run since the claim
@@ -120,19 +121,30 @@ class Transaction:
             return False
         return bool(await self._despite_swallowed_error(self.store.dialect.wrote, self.link))
 
-    async def record(self, results: Sequence[tuple[Claim, bytes]]) -> None:
+    async def complete(self, results: Sequence[tuple[Claim, bytes]]) -> None:
+        """Write the records and commit."""
         if self.link.broken():
             raise ConnectionError("The transaction's connection is gone.")
-        if not self.link.in_transaction():
+        if not self.link.in_transaction() or await self._ended():
             raise ended_early()
         try:
-            recorded = await self._despite_swallowed_error(self.store.dialect.record, self.link, results)
+            await self._despite_swallowed_error(self._record_and_commit, results)
         except Exception as error:
-            if self.store.classify(error) is Fault.DUPLICATE:
+            # At the commit, it may instead be a deferred constraint of the application's.
+            ours = not self.commit_sent or "onceward_records_pkey" in str(error)
+            if ours and self.store.classify(error) is Fault.DUPLICATE:
                 raise KeyTaken from None
             raise
-        if not recorded:
+
+    async def _record_and_commit(self, results: Sequence[tuple[Claim, bytes]]) -> None:
+        self.link.commit_is_next = not isinstance(self, NestedTransaction)
+        if not await self.store.dialect.record(self.link, results):
             raise ended_early()
+        self.commit_sent = True
+        await self.commit()
+
+    async def _ended(self) -> bool:
+        return await self.store.dialect.ended(self.link)
 
     async def commit(self) -> None:
         try:
@@ -262,6 +274,9 @@ class NestedTransaction(Transaction):
         await block.__aenter__()
         self._block = block
         return await self.store.dialect.claim(self.link, None, claims) if claims else []
+
+    async def _ended(self) -> bool:
+        return False  # the outermost transaction asks
 
     def _held(self) -> set[tuple[str, str, str]]:
         outer = self.outer

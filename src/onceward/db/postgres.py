@@ -45,20 +45,25 @@ class Postgres(SqlDialect):
         return _FAULTS.get(code) or (Fault.LOST if code.startswith(_LOST_CLASSES) else Fault.REJECTED)
 
     async def claim(self, link: Link, mode: Mode | None, claims: Sequence[Claim]) -> list[Record | None]:
-        params = {
-            "scopes": [claim.scope for claim in claims],
-            "operations": [claim.operation for claim in claims],
-            "keys": [claim.key for claim in claims],
+        params: dict[str, Any] = {
             "claim_timeout_ms": mode and mode.claim_timeout_ms,
             "lock_timeout_ms": mode and mode.lock_timeout_ms,
         }
-        if mode is None or (mode.alone and await self._begin_alone(link, mode)):
-            rows = await link.fetch(self._sql["claim"], params)
+        if len(claims) == 1:
+            sql = self._sql["claim_one"]
+            params["scope"], params["operation"], params["key"] = claims[0].identity
+        elif claims:
+            sql = self._sql["claim_many"]
+            params["scopes"], params["operations"], params["keys"], *_ = map(list, zip(*claims, strict=True))
         else:
-            rows = await link.begin_and_claim(mode, self._sql["claim"], params)
+            sql = self._sql["claim_none"]
+        if mode is None or (mode.alone and await self._begin_alone(link, mode)):
+            rows = await link.fetch(sql, params)
+        else:
+            rows = await link.begin_and_claim(mode, sql, params)
         found: list[Record | None] = [None] * len(claims)
         for position, state, fingerprint, result, *rest in rows:
-            found[position] = (
+            found[position or 0] = (
                 Record(state, bytes(fingerprint), result and bytes(result), *rest) if state else BUSY
             )
         return found
@@ -78,12 +83,14 @@ class Postgres(SqlDialect):
 
     async def record(self, link: Link, results: Sequence[tuple[Claim, bytes]]) -> bool:
         if len(results) == 1:
-            return await link.execute(self._sql["record_one"], record_params(*results[0])) == 1
-        if not results:
-            return bool(await link.fetch(self._sql["still_claimed"], {}))
-        claims, stored = zip(*results, strict=True)
-        columns = dict(zip(Claim._fields, map(list, zip(*claims, strict=True)), strict=True))
-        return await link.execute(self._sql["record_many"], {**columns, "result": list(stored)}) > 0
+            await link.execute_before_commit(self._sql["record_one"], record_params(*results[0]))
+        elif not results:
+            await link.execute_before_commit(self._sql["record_none"], {})
+        else:
+            claims, stored = zip(*results, strict=True)
+            columns = dict(zip(Claim._fields, map(list, zip(*claims, strict=True)), strict=True))
+            await link.execute(self._sql["record_many"], {**columns, "result": list(stored)})
+        return True  # each statement fails outside the transaction that made the claim
 
     async def purge(self, link: Link, most: int) -> int:
         await link.fetch(self._sql["purge_settings"], {})

@@ -2,20 +2,23 @@
 
 import asyncio
 from collections.abc import Generator, Sequence
+from functools import lru_cache
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
 import asyncpg
+from asyncpg.connection import _Callback
 
 from onceward.core.errors import SetupError
 from onceward.core.ports import BASE_SAVEPOINT, Dialect, Driver, Link, Mode, Params, Rows
 from onceward.core.transaction import Block, Transaction, current
-from onceward.db.postgres import begin_statement, cannot_connect, check_replicated, inline
+from onceward.db.drivers.asyncpg_pipeline import Pipeline, command
+from onceward.db.postgres import begin_statement, cannot_connect, check_replicated
 from onceward.db.statements import numbered
 
 _CONNECT_TIMEOUT_S = 4
-# Only the last statement's row count comes back, so the claim leaves its verdict in a setting.
-_ANY_TAKEN = "SELECT WHERE current_setting('onceward.claim') = 'taken'"
+_TAKE_BASE_SAVEPOINT = command(f"SAVEPOINT {BASE_SAVEPOINT}")
+_COMMIT = command("COMMIT")
 
 
 class _Begun:
@@ -31,20 +34,31 @@ class AsyncpgLink(Link):
     def __init__(self, pool: Any, proxy: Any) -> None:
         self.connection = proxy
         self._pool, self._raw = pool, proxy._con
+        self._pipeline = Pipeline(self._raw)
+        self._with_commit = b""
 
     async def begin(self, mode: Mode) -> None:
         self._raw._top_xact = _Begun
         await self._raw.execute(begin_statement(mode.isolation))
 
     async def begin_and_claim(self, mode: Mode, sql: str, params: Params) -> Rows:
+        pipeline = self._pipeline
+        if "scopes" in params or not pipeline.usable():
+            return await super().begin_and_claim(mode, sql, params)
         self._raw._top_xact = _Begun
-        savepoint = f"SAVEPOINT {BASE_SAVEPOINT};" if mode.savepoint else ""
-        script = f"{begin_statement(mode.isolation)};{inline(sql, params)};{savepoint}{_ANY_TAKEN}"
-        if await self._raw.execute(script) == "SELECT 0":
-            self.has_base_savepoint = mode.savepoint
-            return ()
-        # A lock taken now would not survive a rollback to that savepoint, so a new one will be made.
-        return await self.fetch(sql, params)
+        quietly, again = _split_claim(sql)
+        messages = command(begin_statement(mode.isolation)) + pipeline.statement(quietly, params)
+        if mode.savepoint:
+            messages += _TAKE_BASE_SAVEPOINT
+        self.has_base_savepoint = mode.savepoint
+        rows: Rows = await pipeline.send(messages, *_positional(again, params))
+        return rows
+
+    async def execute_before_commit(self, sql: str, params: Params) -> None:
+        if self.commit_is_next and self._pipeline.usable():
+            self._with_commit = self._pipeline.statement(sql, params)
+        else:
+            await self.execute(sql, params)
 
     async def fetch(self, sql: str, params: Params | None = None) -> Rows:
         rows: Rows = await self._raw.fetch(*_positional(sql, params))
@@ -65,11 +79,13 @@ class AsyncpgLink(Link):
         def listen(_: object, message: Any) -> None:
             sources.append(message.server_source_function)
 
-        self._raw.add_log_listener(listen)
+        raw, listener = self._raw, _Callback(listen, False)
+        messages, self._with_commit = self._with_commit, b""
+        raw._log_listeners.add(listener)  # add_log_listener() spends longer inspecting its argument
         try:
-            await self._raw.execute("COMMIT")
+            await (self._pipeline.send(messages + _COMMIT) if messages else raw.execute("COMMIT"))
         finally:
-            self._raw.remove_log_listener(listen)
+            raw._log_listeners.discard(listener)
         check_replicated(sources)
 
     async def rollback(self) -> None:
@@ -87,6 +103,20 @@ class AsyncpgLink(Link):
 
     def broken(self) -> bool:
         return bool(self._raw.is_closed())
+
+
+@lru_cache(8)
+def _split_claim(sql: str) -> tuple[str, str]:
+    """Rows come only from a pipeline's last statement, but the claim must precede the savepoint.
+
+    So it runs without output, and again only if its verdict was "taken". If that finds nothing, the key
+    was busy a moment ago.
+    """
+    return (
+        f"SELECT FROM ({sql}) AS claim WHERE item < 0",
+        "SELECT claim.* FROM (SELECT WHERE current_setting('onceward.claim') = 'taken') AS taken "
+        f"LEFT JOIN ({sql}) AS claim ON true",
+    )
 
 
 def _positional(sql: str, params: Params | None) -> tuple[Any, ...]:

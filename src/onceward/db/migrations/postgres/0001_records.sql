@@ -29,7 +29,7 @@ CREATE TABLE onceward_turnstile ();
 
 -- Holds each free key, and returns a row for each of the others.
 CREATE FUNCTION onceward_claim_v1(
-    scopes text[], operations text[], keys text[], claim_timeout_ms integer, lock_timeout_ms integer
+    scopes text[], operations text[], keys text[], claim_timeout_ms bigint, lock_timeout_ms bigint
 ) RETURNS TABLE (
     item integer, state text, fingerprint bytea, result bytea,
     completed_at_ms bigint, expires_at_ms bigint, unconfirmed boolean
@@ -76,4 +76,13 @@ BEGIN
     END LOOP;
     -- Lasts as long as the transaction, so it also proves later that this is still the same one.
     ignored := set_config('onceward.claim', verdict, true);
+END $$;
+
+-- A record must not commit once the transaction that held its effect has ended.
+CREATE FUNCTION onceward_require_claim_v1() RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('onceward.claim', true) <> '' THEN
+        RETURN true;
+    END IF;
+    RAISE no_active_sql_transaction USING MESSAGE = 'The transaction that claimed this key has ended.';
 END $$;

@@ -1,14 +1,24 @@
--- name: claim
+-- name: claim_none
+SELECT * FROM onceward_claim_v1(
+    CAST(ARRAY[] AS text[]), CAST(ARRAY[] AS text[]), CAST(ARRAY[] AS text[]),
+    CAST(:claim_timeout_ms AS bigint), CAST(:lock_timeout_ms AS bigint));
+
+-- name: claim_one
+SELECT * FROM onceward_claim_v1(
+    ARRAY[CAST(:scope AS text)], ARRAY[CAST(:operation AS text)], ARRAY[CAST(:key AS text)],
+    CAST(:claim_timeout_ms AS bigint), CAST(:lock_timeout_ms AS bigint));
+
+-- name: claim_many
 SELECT * FROM onceward_claim_v1(
     CAST(:scopes AS text[]), CAST(:operations AS text[]), CAST(:keys AS text[]),
-    CAST(:claim_timeout_ms AS integer), CAST(:lock_timeout_ms AS integer));
+    CAST(:claim_timeout_ms AS bigint), CAST(:lock_timeout_ms AS bigint));
 
 -- name: record_one
 INSERT INTO onceward_records
     (scope, operation, idempotency_key, state, fingerprint, result, completed_at_ms, expires_at_ms)
 SELECT CAST(:scope AS text), CAST(:operation AS text), CAST(:key AS text), 'completed',
     CAST(:fingerprint AS bytea), CAST(:result AS bytea), {now_ms}, {now_ms} + CAST(:retention_ms AS bigint)
-WHERE current_setting('onceward.claim', true) <> '';
+WHERE (SELECT onceward_require_claim_v1());
 
 -- name: record_many
 INSERT INTO onceward_records
@@ -18,10 +28,10 @@ FROM unnest(
     CAST(:scope AS text[]), CAST(:operation AS text[]), CAST(:key AS text[]),
     CAST(:fingerprint AS bytea[]), CAST(:result AS bytea[]), CAST(:retention_ms AS bigint[])
 ) AS new (scope, operation, key, fingerprint, result, retention_ms)
-WHERE current_setting('onceward.claim', true) <> '';
+WHERE (SELECT onceward_require_claim_v1());
 
--- name: still_claimed
-SELECT 1 WHERE current_setting('onceward.claim', true) <> '';
+-- name: record_none
+SELECT WHERE NOT onceward_require_claim_v1();
 
 -- name: purge_settings
 -- A lost purge is harmless, so its commit need not wait for the disk or the standby.

@@ -1,0 +1,91 @@
+"""Several statements in one round trip, with bound parameters, for which asyncpg has no interface.
+
+Joining statements into one text would put response bodies into the server's error log. Instead, these
+messages of PostgreSQL's extended protocol are written just ahead of an ordinary asyncpg query, and share
+its Sync. The server runs them in order; after an error it skips the rest, and asyncpg raises that error.
+None of them may return rows.
+"""
+
+import hashlib
+import struct
+from functools import lru_cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from onceward.core.ports import Params
+from onceward.db.statements import numbered
+
+_INT32 = struct.Struct("!i").pack
+_BIGINT = struct.Struct("!iq").pack
+_PREPARED: WeakKeyDictionary[Any, set[bytes]] = WeakKeyDictionary()
+
+
+def _message(kind: bytes, body: bytes) -> bytes:
+    return kind + _INT32(len(body) + 4) + body
+
+
+def _parse(name: bytes, sql: str) -> bytes:
+    return _message(b"P", b"%b\0%b\0\0\0" % (name, sql.encode()))
+
+
+def _bind_head(name: bytes, count: int) -> bytes:
+    return b"\0%b\0" % name + struct.pack("!hhh", 1, 1, count)  # every parameter is binary
+
+
+_EXECUTE = _message(b"E", b"\0" + _INT32(0))
+
+
+@lru_cache(32)
+def command(sql: str) -> bytes:
+    """A statement without parameters."""
+    return _parse(b"", sql) + _message(b"B", _bind_head(b"", 0) + b"\0\0") + _EXECUTE
+
+
+@lru_cache(32)
+def _describe(sql: str) -> tuple[bytes, bytes, bytes, tuple[str, ...]]:
+    text, parameters = numbered(sql)
+    name = b"onceward_" + hashlib.sha256(text.encode()).hexdigest()[:16].encode()
+    # Closing first is harmless, and a failed round trip leaves it unknown whether the name is taken.
+    prepare = _message(b"C", b"S%b\0" % name) + _parse(name, text)
+    return name, prepare, _bind_head(name, len(parameters)), parameters
+
+
+class Pipeline:
+    """For one connection. Parameters are text, bytea or bigint, and the SQL must cast them so."""
+
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        self._prepared = _PREPARED.get(connection) or _PREPARED.setdefault(connection, set())
+
+    def usable(self) -> bool:
+        """Not behind a pooler without prepared statements, nor while asyncpg expects other replies."""
+        connection = self._connection
+        busy = connection._stmt_exclusive_section._acquired or connection._protocol._is_cancelling()
+        return bool(connection._stmt_cache_enabled) and not busy
+
+    def statement(self, sql: str, params: Params) -> bytes:
+        name, prepare, head, parameters = _describe(sql)
+        parts = [head]
+        for parameter in parameters:
+            value = params[parameter]
+            if isinstance(value, int):
+                parts.append(_BIGINT(8, value))
+            else:
+                data = value.encode() if isinstance(value, str) else value
+                parts += (_INT32(len(data)), data)
+        parts.append(b"\0\0")
+        messages = _message(b"B", b"".join(parts)) + _EXECUTE
+        if name in self._prepared:
+            return messages
+        self._prepared.add(name)
+        return prepare + messages
+
+    async def send(self, messages: bytes, query: str = "", *args: Any) -> Any:
+        """Run `messages` and then `query`, whose rows it gives."""
+        connection = self._connection
+        try:
+            connection._transport.write(messages)
+            return await connection.fetch(query, *args)
+        except BaseException:
+            self._prepared.clear()
+            raise
