@@ -6,6 +6,10 @@ import click
 
 # Each command is imported only when it runs, so that none pays for another's dependencies.
 _COMMANDS = {
+    "serve": "serve",
+    "tenants": "tenants",
+    "migrate": "migrate",
+    "audit": "audit",
     "check": "check",
 }
 

@@ -1,0 +1,1 @@
+"""The handlers. Each takes the service and a request, and gives an answer or raises a problem."""

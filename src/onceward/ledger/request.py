@@ -1,0 +1,89 @@
+"""An HTTP request, read from ASGI with no more work than the service needs."""
+
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any, TypeVar
+
+from onceward import RequestTooLarge
+from onceward.ledger.inputs import Reader
+from onceward.ledger.models import Input
+from onceward.ledger.problems import Unauthorized
+from onceward.ledger.settings import MAX_BODY_BYTES
+from onceward.ledger.tenants import digest_of
+from onceward.web import fingerprint_request, parse_key
+
+Model = TypeVar("Model", bound=Input)
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+
+
+class ClientGone(Exception):
+    """The client left before its request was whole."""
+
+
+class Request:
+    __slots__ = ("_headers", "_receive", "_scope", "receiving", "tail")
+
+    def __init__(self, scope: Message, receive: Receive, tail: str) -> None:
+        self._scope, self._receive = scope, receive
+        self.tail = tail  # the path's parameter
+        self.receiving = False
+        self._headers: dict[bytes, bytes] = dict(scope["headers"])
+
+    @property
+    def query(self) -> bytes:
+        query: bytes = self._scope["query_string"]
+        return query
+
+    def headers(self, name: bytes) -> list[str]:
+        every = self._scope["headers"]
+        if len(every) == len(self._headers):
+            value = self._headers.get(name)
+            return [] if value is None else [value.decode("latin-1")]
+        return [value.decode("latin-1") for each, value in every if each == name]
+
+    def header(self, name: bytes) -> str | None:
+        """Repeats with different values make a list, as in RFC 9110."""
+        values = self.headers(name)
+        if len(values) > 1:
+            return ", ".join(dict.fromkeys(values))
+        return values[0] if values else None
+
+    def api_key_digest(self) -> str:
+        words = (self.header(b"authorization") or "").split()
+        if len(words) != 2 or words[0].lower() != "bearer":
+            raise Unauthorized
+        return digest_of(words[1].encode())
+
+    def idempotency_key(self) -> str | None:
+        return parse_key(self.headers(b"idempotency-key"))
+
+    async def body(self) -> bytes:
+        if int(self._headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
+            raise _too_large()
+        body = bytearray()
+        self.receiving = True
+        while self.receiving:
+            message = await self._receive()
+            if message["type"] != "http.request":
+                raise ClientGone
+            body += message.get("body", b"")
+            if len(body) > MAX_BODY_BYTES:
+                self.receiving = False
+                raise _too_large()
+            self.receiving = message.get("more_body", False)
+        return bytes(body)
+
+    def parse(self, reader: Reader[Model], body: bytes) -> Model:
+        return reader.body(self._content_type(), body)
+
+    def fingerprint(self, body: bytes) -> bytes:
+        scope = self._scope
+        return fingerprint_request(scope["method"], scope["path"], self.query, self._content_type(), body)
+
+    def _content_type(self) -> str:
+        return self._headers.get(b"content-type", b"").decode("latin-1")
+
+
+def _too_large() -> RequestTooLarge:
+    return RequestTooLarge(f"The request body is over {MAX_BODY_BYTES} bytes (1 MiB). Send less.")

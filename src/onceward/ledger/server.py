@@ -1,0 +1,88 @@
+"""Runs the application under uvicorn, in one process or several."""
+
+import gc
+import multiprocessing
+import signal
+import socket
+import threading
+from functools import partial
+
+import uvicorn
+from uvicorn.config import LOGGING_CONFIG
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.supervisors import Multiprocess
+
+from onceward import InvalidRequest
+from onceward.ledger.app import App
+from onceward.ledger.settings import Settings
+from onceward.web import problem_answer
+
+_BACKLOG = 2048
+# Longer than a load balancer's usual 60 s, so that it never sends on a connection that is closing.
+_KEEP_ALIVE_S = 75
+_LOGGING = {
+    **LOGGING_CONFIG,
+    "loggers": {**LOGGING_CONFIG["loggers"], "onceward": {"handlers": ["default"], "level": "INFO"}},
+}
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def serve(settings: Settings, listener: socket.socket, workers: int) -> None:
+    """Until SIGTERM or SIGINT, and then until the requests in flight are answered."""
+    config = uvicorn.Config(
+        partial(_start_worker, settings),
+        factory=True,
+        workers=workers,
+        http=_Protocol,
+        ws="none",
+        lifespan="on",
+        backlog=_BACKLOG,
+        log_config=_LOGGING,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=round(settings.deadline_s) + 5,
+        timeout_worker_healthcheck=30,
+    )
+    if workers > 1:
+        Multiprocess(config, [listener]).run()
+        return
+    server = uvicorn.Server(config)
+    # uvicorn raises the signal again when it has finished, which would make a clean stop look like a crash.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, server.handle_exit)
+    server.run([listener])
+
+
+def _start_worker(settings: Settings) -> App:
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    app = App(settings)
+    # Requests in flight are thousands of short-lived objects, which the default would scan again and again.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    return app
+
+
+def _stop_with_parent() -> None:
+    """An orphan would keep the port from the server that replaces it."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        signal.raise_signal(signal.SIGTERM)
+
+
+class _Protocol(HttpToolsProtocol):
+    def send_400_response(self, msg: str) -> None:
+        answer = problem_answer(
+            InvalidRequest("This is not valid HTTP. Look for a control character or a space out of place.")
+        )
+        head = "".join(f"{name}: {value}\r\n" for name, value in [*answer.headers, ("connection", "close")])
+        self.transport.write(f"HTTP/1.1 400 Bad Request\r\n{head}\r\n".encode() + answer.body)
+        self.transport.close()
