@@ -104,6 +104,10 @@ class Link(ABC):
     def broken(self) -> bool:
         return False
 
+    def new_hooks(self) -> list[Callable[[], object]]:
+        """Where a transaction keeps its on-commit hooks. A framework may keep them with its own."""
+        return []
+
     def changes(self) -> int | None:
         """A count that rises with each row written, where the driver keeps one."""
         return None

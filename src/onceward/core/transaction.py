@@ -32,13 +32,20 @@ class KeyTaken(Exception):
     """The unique constraint refused a record: another attempt completed the key first."""
 
 
+class Host:
+    """A source whose framework opens transactions of its own, which protected work must then join."""
+
+    def open_transaction(self) -> "Transaction | None":
+        raise NotImplementedError
+
+
 def current(source: object) -> "Transaction | None":
     """The open transaction of this context on the pool or engine `source`."""
     transaction = CURRENT.get()
     while transaction is not None and transaction.store.driver.source is not source:
         transaction = transaction.enclosing
     if transaction is None or transaction.phase is Phase.ANSWERED:
-        return None
+        return source.open_transaction() if isinstance(source, Host) else None
     transaction.require_open()
     transaction.joined = True
     return transaction
@@ -63,7 +70,7 @@ class Transaction:
         self.kept = False  # the handler committed something, which may include writes
         self.joined = False  # the application has asked for this transaction
         self.commit_sent = False
-        self.hooks: list[Callable[[], object]] = []
+        self.hooks = link.new_hooks()
         self.blocks: list[Block] = []
         self._pristine = True  # nothing has run since the claim
         self._unreleased: Block | None = None  # the first block, ended, if nothing has run since
