@@ -1,0 +1,78 @@
+"""Watches the statements that protected work sends through Django, on every connection.
+
+It refuses those that would commit apart from the key, and notes errors that the work may go on to swallow.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from django.db import Error, OperationalError
+
+from onceward.core.errors import SetupError
+from onceward.core.ports import Fault
+from onceward.core.runner import run_sync
+from onceward.core.transaction import CURRENT, Phase, Transaction, ended_early
+from onceward.db.drivers.django_links import DjangoLink
+from onceward.db.drivers.django_statements import Kind, kind_of, locks_rows
+from onceward.db.mysql import commits_implicitly
+
+HOLDS_LOCKS = "_onceward_holds_locks"  # a mark on an atomic block
+
+
+def guard_connection(connection: Any, **signal: object) -> None:
+    if _guard not in connection.execute_wrappers:
+        # First, because Django's execute_wrapper() removes the last.
+        connection.execute_wrappers.insert(0, _guard)
+
+
+def _guard(execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: dict[str, Any]) -> Any:
+    transaction, wrapper = CURRENT.get(), context["connection"]
+    link = getattr(transaction, "link", None)
+    if transaction is None or transaction.phase is Phase.ANSWERED or not isinstance(link, DjangoLink):
+        # Locks in an inner block are that block's own business, as with update_or_create.
+        if len(wrapper.atomic_blocks) == 1 and locks_rows(sql):
+            setattr(wrapper.atomic_blocks[0], HOLDS_LOCKS, True)
+        return execute(sql, params, many, context)
+    text = sql.as_string(wrapper.connection) if hasattr(sql, "as_string") else str(sql)  # psycopg.sql
+    kind = kind_of(text)
+    if wrapper is not link.connection:
+        if kind is Kind.WRITE and wrapper.alias not in link.other_databases:
+            link.refusal = _apart(wrapper.alias, link.connection.alias)
+            raise link.refusal
+        return execute(sql, params, many, context)
+    ends = kind is Kind.CONTROL or (wrapper.vendor == "mysql" and commits_implicitly(text))
+    _require_usable(transaction, link, ends)
+    try:
+        result = execute(sql, params, many, context)
+    except Error as error:
+        transaction.note(error)
+        raise
+    # SQLite counts no rows for a statement with RETURNING until they are fetched.
+    if kind is not Kind.READ and (context["cursor"].rowcount or context["cursor"].description):
+        link.note_write(certain=kind is Kind.WRITE)
+    return result
+
+
+def _require_usable(transaction: Transaction, link: DjangoLink, ends: bool) -> None:
+    transaction.require_open()
+    # The server may have ended the transaction, and the next statement would then commit by itself.
+    if transaction.fault is Fault.CONFLICT or link.broken():
+        raise OperationalError("The transaction was lost, or conflicted with another.")
+    if ends or not link.in_transaction():
+        link.refusal = ended_early()
+        raise link.refusal
+    # In autocommit, code may catch an IntegrityError and carry on. So it may here, if it has nothing to lose.
+    if link.mimics_autocommit and not (link.connection.savepoint_ids or transaction.blocks) and link.failed():
+        run_sync(link.recover())
+
+
+def _apart(alias: str, own: str) -> SetupError:
+    if alias == own:
+        return SetupError(
+            "Protected code wrote from another thread, whose connection would commit apart from the "
+            "idempotency key. Write from the view's own thread; sync_to_async does so by default."
+        )
+    return SetupError(
+        f"Protected code wrote to the database {alias!r}, which would commit apart from the idempotency key "
+        f"in {own!r}. If a repeat of that write is harmless, allow it with other_databases=[{alias!r}]."
+    )

@@ -1,0 +1,150 @@
+"""What differs between the drivers that lie under Django's connections."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from onceward.core.ports import BASE_SAVEPOINT, Mode, Params, Rows
+from onceward.db.postgres import begin_statement, check_replicated, inline
+from onceward.db.statements import pyformat
+
+_IDLE, _IN_ERROR = 0, 3  # libpq's transaction statuses
+
+
+class Vendor(ABC):
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper, self._raw = wrapper, wrapper.connection
+
+    @abstractmethod
+    def begin(self, mode: Mode) -> None: ...
+
+    def restore(self) -> None:  # noqa: B027
+        """Undo what `begin` did to the connection."""
+
+    def begin_and_claim(self, mode: Mode, sql: str, params: Params) -> tuple[Rows, bool]:
+        """The claim's rows, and whether the base savepoint was taken too."""
+        self.begin(mode)
+        return self.run(sql, params)[0], False
+
+    def run(self, sql: str, params: Params | None) -> tuple[Rows, int]:
+        """The rows that it gave, and how many it changed."""
+        with self._raw.cursor() as cursor:
+            cursor.execute(sql if params is None else pyformat(sql), params)
+            return cursor.fetchall() if cursor.description else [], max(cursor.rowcount, 0)
+
+    def commit(self) -> None:
+        self.run("COMMIT", None)
+
+    def in_transaction(self) -> bool:
+        return True
+
+    def failed(self) -> bool:
+        return False
+
+    def broken(self) -> bool:
+        return False
+
+
+class _Sqlite(Vendor):
+    def begin(self, mode: Mode) -> None:
+        # A deferred transaction that later writes can fail at once, however long the timeout.
+        self.run("BEGIN" if mode.read_only else "BEGIN IMMEDIATE", None)
+
+    def run(self, sql: str, params: Params | None) -> tuple[Rows, int]:
+        cursor = self._raw.execute(sql, params or ())
+        return cursor.fetchall(), max(cursor.rowcount, 0)
+
+    def in_transaction(self) -> bool:
+        return bool(self._raw.in_transaction)
+
+
+class _MySql(Vendor):
+    _autocommit = True
+
+    def begin(self, mode: Mode) -> None:
+        # After a BEGIN, the statements that follow a rollback by the server would commit by themselves.
+        if self._autocommit:
+            self._autocommit = False
+            self._raw.autocommit(False)
+        level = mode.isolation and mode.isolation.replace("-", " ")
+        if level and level != self._wrapper.isolation_level:
+            self.run(f"SET TRANSACTION ISOLATION LEVEL {level.upper()}", None)
+
+    def restore(self) -> None:
+        if not self._autocommit:
+            self._raw.autocommit(True)
+
+    def broken(self) -> bool:
+        return not self._raw.open
+
+
+class _Psycopg2(Vendor):
+    def begin(self, mode: Mode) -> None:
+        self.run(self._begin_statement(mode), None)
+
+    def _begin_statement(self, mode: Mode) -> str:
+        configured = "isolation_level" in self._wrapper.settings_dict["OPTIONS"]
+        own = self._wrapper.isolation_level.name.replace("_", "-") if configured else None
+        return begin_statement(mode.isolation or own)
+
+    def commit(self) -> None:
+        del self._raw.notices[:]
+        super().commit()
+        # psycopg2 keeps only the text, in the server's language, so any warning has to count.
+        if any(not notice.startswith(("NOTICE", "DEBUG", "LOG", "INFO")) for notice in self._raw.notices):
+            check_replicated(["SyncRepWaitForLSN"])
+
+    def _status(self) -> int:
+        return int(self._raw.info.transaction_status)
+
+    def in_transaction(self) -> bool:
+        return self._status() != _IDLE
+
+    def failed(self) -> bool:
+        return self._status() == _IN_ERROR
+
+    def broken(self) -> bool:
+        return bool(self._raw.closed)
+
+
+class _Psycopg(_Psycopg2):
+    def __init__(self, wrapper: Any) -> None:
+        super().__init__(wrapper)
+        # Django's cursors write parameters into the SQL, which servers log. This one sends them apart.
+        self._cursor = wrapper.Database.Cursor(self._raw)
+
+    def begin_and_claim(self, mode: Mode, sql: str, params: Params) -> tuple[Rows, bool]:
+        savepoint = f";SAVEPOINT {BASE_SAVEPOINT}" if mode.savepoint else ""
+        cursor = self._cursor
+        cursor.execute(f"{self._begin_statement(mode)};{inline(sql, params)}{savepoint}", prepare=False)
+        cursor.nextset()
+        return cursor.fetchall(), mode.savepoint
+
+    def run(self, sql: str, params: Params | None) -> tuple[Rows, int]:
+        cursor = self._cursor
+        if params is None:
+            cursor.execute(sql, prepare=False)
+        else:
+            cursor.execute(pyformat(sql), params)
+        return cursor.fetchall() if cursor.pgresult.ntuples else [], max(cursor.rowcount, 0)
+
+    def commit(self) -> None:
+        sources: list[str | None] = []
+
+        def listen(notice: Any) -> None:
+            sources.append(notice.source_function)
+
+        self._raw.add_notice_handler(listen)
+        try:
+            self._raw.commit()
+        finally:
+            self._raw.remove_notice_handler(listen)
+        check_replicated(sources)
+
+    def _status(self) -> int:
+        return int(self._raw.pgconn.transaction_status)
+
+
+def vendor_for(wrapper: Any) -> Vendor:
+    if wrapper.vendor == "postgresql":
+        return _Psycopg(wrapper) if wrapper.Database.__name__ == "psycopg" else _Psycopg2(wrapper)
+    return _Sqlite(wrapper) if wrapper.vendor == "sqlite" else _MySql(wrapper)

@@ -1,0 +1,71 @@
+"""Preconditions over a model's integer version field. Every writer of a row must raise its version."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from django.db.models import F, Model, QuerySet
+from django.shortcuts import get_object_or_404
+
+from onceward.web.django.config import get_onceward, scope_function, setting
+
+M = TypeVar("M", bound=Model)
+
+
+def make_token(request: Any, rows: Iterable[Model], *, purpose: str, field: str = "version") -> str:
+    """A token that holds for this caller while none of `rows` changes."""
+    versions = _versions(rows, field)
+    return get_onceward().preconditions().token(versions, scope=_scope(request), purpose=purpose)
+
+
+def check_token(
+    request: Any, token: str | None, rows: "QuerySet[M]", *, purpose: str, field: str = "version"
+) -> list[M]:
+    """Lock `rows`, check that `token` was made for them as they are, and raise their versions."""
+    preconditions = get_onceward().preconditions()
+    locked = list(_locking(rows))
+    # Rows that are gone make a token stale, and the core refuses to look at none.
+    versions = _versions(locked, field) or {"": 0}
+    preconditions.check_token(token, versions, scope=_scope(request), purpose=purpose)
+    _raise_versions(locked, field)
+    return locked
+
+
+def make_etag(request: Any, row: Model, *, field: str = "version") -> str:
+    """The value for an ETag header."""
+    return get_onceward().preconditions().etag(_name(row), getattr(row, field), scope=_scope(request))
+
+
+def check_etag(request: Any, rows: "QuerySet[M]", *, field: str = "version", required: bool = True) -> M:
+    """Lock the one row in `rows`, check the request's If-Match against it, and raise its version."""
+    preconditions = get_onceward().preconditions()
+    row = get_object_or_404(_locking(rows))
+    if_match = request.META.get("HTTP_IF_MATCH")
+    preconditions.check_etag(
+        if_match, _name(row), getattr(row, field), scope=_scope(request), required=required
+    )
+    _raise_versions([row], field)
+    return row
+
+
+def _scope(request: Any) -> str:
+    return scope_function(setting().get("scope"))(request)
+
+
+def _locking(rows: "QuerySet[M]") -> "QuerySet[M]":
+    # One order for every request, so that none deadlocks.
+    return rows.select_for_update().order_by("pk")
+
+
+def _name(row: Model) -> str:
+    return f"{(row._meta.concrete_model or type(row))._meta.label_lower}:{row.pk}"
+
+
+def _versions(rows: Iterable[Model], field: str) -> dict[str, Any]:
+    return {_name(row): getattr(row, field) for row in rows}
+
+
+def _raise_versions(rows: list[M], field: str) -> None:
+    manager = type(rows[0])._base_manager.db_manager(rows[0]._state.db)
+    manager.filter(pk__in=[row.pk for row in rows]).update(**{field: F(field) + 1})
+    for row in rows:
+        setattr(row, field, getattr(row, field) + 1)
