@@ -11,10 +11,10 @@ def dialect_named(name: str, settings: Settings) -> Dialect:
         from onceward.db.sqlite import Sqlite
 
         return Sqlite()
-    if name == "postgresql":
-        from onceward.db.postgres import Postgres
+    if name in ("postgresql", "cockroachdb", "yugabytedb"):
+        from onceward.db.any_postgres import AnyPostgres
 
-        return Postgres()
+        return AnyPostgres(by_index=settings.claim == "index" or name != "postgresql")
     if name in ("mysql", "mariadb"):
         from onceward.db.mysql import MySql
 

@@ -35,6 +35,8 @@ class Migrations:
             statements = [
                 sql.strip() for sql in _END_OF_STATEMENT.split(file.read_text("utf-8")) if sql.strip()
             ]
+            if self is LIBRARY:  # an application's own SQL is sent as it stands
+                statements = list(filter(None, map(dialect.respell, statements)))
             yield (
                 version,
                 [*statements, f"INSERT INTO onceward_migrations VALUES ('{self.component}', {version})"],
@@ -67,5 +69,6 @@ async def apply(link: Link, dialect: Dialect, components: Sequence[Migrations]) 
     try:
         for statement in await missing_statements(link, dialect, components):
             await link.execute(statement)
+        await dialect.seed(link)
     finally:
         await dialect.finish_migration(link)

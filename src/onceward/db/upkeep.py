@@ -1,5 +1,6 @@
 """Migrating and purging, in transactions that need no claim and may take their time."""
 
+import random
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
@@ -13,10 +14,23 @@ from onceward.db import migrate as migrations
 T = TypeVar("T")
 
 _PATIENT = Mode("read-committed", lock_timeout_ms=120_000)
+_MIGRATION_ATTEMPTS = 6
 
 
 async def migrate(store: Store, components: Sequence[migrations.Migrations]) -> None:
-    await bare_transaction(store, lambda link: migrations.apply(link, store.dialect, components))
+    """Where no lock keeps migrators apart, the loser of a race starts again and finds the work done."""
+    for attempt in range(1, _MIGRATION_ATTEMPTS + 1):
+        try:
+            return await bare_transaction(
+                store, lambda link: migrations.apply(link, store.dialect, components)
+            )
+        except Exception as error:
+            if attempt == _MIGRATION_ATTEMPTS or store.classify(error) not in (
+                Fault.DUPLICATE,
+                Fault.CONFLICT,
+            ):
+                raise
+        await store.runner.sleep(random.uniform(0, 0.02 * 2**attempt))
 
 
 async def require_tables(store: Store) -> None:
@@ -44,16 +58,20 @@ async def purge(store: Store, progress: Callable[[int], object] | None) -> int:
             return total
 
 
-async def bare_transaction(store: Store, work: Callable[[Link], Awaitable[T]]) -> T:
+async def bare_transaction(
+    store: Store, work: Callable[[Link], Awaitable[T]], *, read_only: bool = False
+) -> T:
     if current(store.driver.source):
         raise SetupError("This cannot run inside protected work. Call it before or after.")
-    await store.write_gate.enter(store.runner, "")
+    gate = store.read_gate if read_only else store.write_gate
+    await gate.enter(store.runner, "")
     try:
-        link = await store.driver.connect()
+        link = await store.driver.connect(read_only=read_only)
         try:
-            await link.begin(_PATIENT)
+            await link.begin(_PATIENT._replace(read_only=read_only))
             value = await work(link)
             await link.commit()
+            await link.reset()
         except BaseException as error:
             lost = link.broken()
             with suppress(Exception):
@@ -64,7 +82,7 @@ async def bare_transaction(store: Store, work: Callable[[Link], Awaitable[T]]) -
         await link.release()
         return value
     finally:
-        store.write_gate.leave()
+        gate.leave()
 
 
 def _explain(error: Exception, fault: Fault | None) -> None:

@@ -1,0 +1,77 @@
+"""Chooses between the two claims for a server that speaks PostgreSQL's protocol.
+
+Migrating asks the server what it is, and gives a distributed engine no claim function. So a claim need
+not ask, which would cost PostgreSQL a round trip: it tries the function, and turns to the index without it.
+"""
+
+from collections.abc import Sequence
+
+from onceward.core.ports import Fault, Link, Mode
+from onceward.core.records import Claim, Record
+from onceward.core.store import causes
+from onceward.db.index_claim import Engine, IndexClaim
+from onceward.db.postgres import Postgres
+
+_NOT_POSTGRES = ("CockroachDB", "-YB-")  # in version()
+
+
+class AnyPostgres(Postgres):
+    """PostgreSQL's own dialect, until `index` is set."""
+
+    def __init__(self, *, by_index: bool) -> None:
+        super().__init__()
+        self.index = IndexClaim(Engine()) if by_index else None
+        self._described = False
+
+    async def _describe(self, link: Link) -> None:
+        if self._described:
+            return
+        ((version, citus, migrated, has_function),) = await link.fetch(self.queries("engine")["describe"], {})
+        foreign = any(mark in version for mark in _NOT_POSTGRES)
+        if self.index or foreign or citus or (migrated and not has_function):
+            self.index = IndexClaim(Engine(locks_tables=not foreign, skips_locked_rows=not citus))
+        self._described = migrated
+
+    async def claim(self, link: Link, mode: Mode | None, claims: Sequence[Claim]) -> list[Record | None]:
+        failure = None
+        if self.index is None:
+            try:
+                return await super().claim(link, mode, claims)
+            except Exception as error:
+                if mode is None or Fault.NO_SCHEMA not in map(self.classify, causes(error)):
+                    raise
+                failure = error
+            await link.rollback()
+        if mode is not None and not self._described:
+            await link.begin(mode._replace(savepoint=False))
+            await self._describe(link)
+            await link.rollback()
+        if self.index is None:
+            assert failure is not None
+            raise failure
+        return await self.index.claim(link, mode, claims)
+
+    async def purge(self, link: Link, most: int) -> int:
+        await self._describe(link)
+        return await (self.index or super()).purge(link, most)
+
+    async def prepare_migration(self, link: Link) -> bool:
+        await self._describe(link)
+        exists = await (self.index or super()).prepare_migration(link)
+        await self._describe(link)  # the migrator that this one waited for may have chosen otherwise
+        return exists
+
+    def classify(self, error: BaseException) -> Fault | None:
+        return (self.index or super()).classify(error)
+
+    def respell(self, migration: str) -> str | None:
+        return (self.index or super()).respell(migration)
+
+    async def record(self, link: Link, results: Sequence[tuple[Claim, bytes]]) -> bool:
+        return await (self.index or super()).record(link, results)
+
+    async def confirm(self, link: Link) -> None:
+        await (self.index or super()).confirm(link)
+
+    async def wrote(self, link: Link) -> bool:
+        return await (self.index or super()).wrote(link)
