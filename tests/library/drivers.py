@@ -68,6 +68,16 @@ async def postgres_url_async(url, size, stack):
     return AsyncOnceward, url
 
 
+def by_index(opener):
+    """The claim for distributed engines, at the isolation level that they default to."""
+
+    async def with_the_index_claim(url, size, stack):
+        kind, db = await opener(url, size, stack)
+        return functools.partial(kind, claim="index", isolation="serializable"), db
+
+    return with_the_index_claim
+
+
 # name: (the fixture that gives a database's URL, what to give Onceward)
 DRIVERS = {
     "sqlite3": ("sqlite_url", sqlite_sync),
@@ -77,6 +87,8 @@ DRIVERS = {
     "psycopg": ("postgres_url", psycopg_pool_sync),
     "psycopg-async": ("postgres_url", psycopg_pool_async),
     "psycopg-url": ("postgres_url", postgres_url_sync),
+    "asyncpg-index": ("postgres_url", by_index(asyncpg_pool)),
+    "psycopg-index": ("postgres_url", by_index(postgres_url_sync)),
 }
 
 

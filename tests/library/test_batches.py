@@ -177,5 +177,7 @@ async def test_a_batchers_caller_waits_for_a_busy_key_outside_the_batch(once, da
     waiter = asyncio.create_task(other.call(batcher.run, item("k")))
     await other.call(batcher.run, item("free"))
     finish.set()
-    assert await waiter == Outcome("holder", replayed=True)
-    await holder
+    waited, first = await waiter, await holder
+    # Under serializable isolation the holder may have to start again, and lose the key to the waiter.
+    assert waited.value == first.value and waited.replayed is not first.replayed
+    assert waited.replayed or "index" in database.driver
