@@ -1,0 +1,2 @@
+-- name: plan
+SELECT set_config('enable_seqscan', 'off', true);

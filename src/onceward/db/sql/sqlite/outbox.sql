@@ -1,0 +1,2 @@
+-- name: among
+IN (SELECT value FROM json_each(:seqs));
