@@ -13,13 +13,14 @@ from onceward.core.errors import SetupError
 from onceward.core.ports import BASE_SAVEPOINT, Dialect, Driver, Link, Mode, Params, Rows
 from onceward.core.runner import BlockingContext
 from onceward.core.transaction import Block, current
+from onceward.db.drivers.hosts import Hosts
 from onceward.db.drivers.idle import Idle
+from onceward.db.drivers.pooler import adapt_psycopg
 from onceward.db.postgres import begin_statement, cannot_connect, check_replicated, inline
 from onceward.db.statements import pyformat
 
 _URL_DEFAULTS = {
     "target_session_attrs": "read-write",
-    "connect_timeout": "3",
     "tcp_user_timeout": "8000",
     "keepalives_idle": "4",
     "keepalives_interval": "2",
@@ -47,9 +48,11 @@ class PsycopgLink(Link):
         return begin_statement(mode.isolation or (own and own.name.replace("_", "-")))
 
     async def begin(self, mode: Mode) -> None:
+        await adapt_psycopg(self.connection, self._cursor)
         await self.execute(self._begin_statement(mode))
 
     async def begin_and_claim(self, mode: Mode, sql: str, params: Params) -> Rows:
+        await adapt_psycopg(self.connection, self._cursor)
         savepoint = f";SAVEPOINT {BASE_SAVEPOINT}" if mode.savepoint else ""
         await self.execute(f"{self._begin_statement(mode)};{inline(sql, params)}{savepoint}")
         self.has_base_savepoint = mode.savepoint
@@ -104,6 +107,9 @@ class PsycopgLink(Link):
     def broken(self) -> bool:
         return bool(self.connection.closed)
 
+    def fileno(self) -> int | None:
+        return int(self.connection.pgconn.socket)
+
 
 class PsycopgDriver(Driver):
     """A psycopg_pool pool. Inside protected work, its `connection()` joins the transaction."""
@@ -144,21 +150,26 @@ class PsycopgUrlDriver(Driver):
         self.dialect = dialect
         self.source = self
         self.writers = pool_size
+        self._hosts = Hosts(url)
+        defaults = {**_URL_DEFAULTS, "connect_timeout": self._hosts.timeout_s}
         try:
-            self._options: dict[str, Any] = {**_URL_DEFAULTS, **conninfo_to_dict(url)}
+            self._options = {each: {**defaults, **conninfo_to_dict(each)} for each in self._hosts.urls}
         except psycopg.ProgrammingError:
             raise SetupError(
                 "The database URL is malformed. Write postgresql://user@host:port/name."
             ) from None
-        self._connect = (psycopg.AsyncConnection if asynchronous else psycopg.Connection).connect
+        self._connect: Any = (psycopg.AsyncConnection if asynchronous else psycopg.Connection).connect
         self._idle: Idle[Any] = Idle()
 
     async def connect(self, *, read_only: bool = False) -> Link:
         try:
-            connection = self._idle.take() or await _done(self._connect(**self._options))
+            connection = self._idle.take() or await self._hosts.connect(self._open, psycopg.OperationalError)
         except psycopg.OperationalError as error:
             raise cannot_connect() from error
         return PsycopgLink(connection, self._give_back)
+
+    async def _open(self, url: str) -> Any:
+        return await _done(self._connect(**self._options[url]))
 
     async def _give_back(self, connection: Any) -> None:
         if connection.closed:
