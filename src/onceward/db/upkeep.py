@@ -1,8 +1,10 @@
 """Migrating and purging, in transactions that need no claim and may take their time."""
 
 import random
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from onceward.core.errors import OncewardError, SetupError, Unavailable
@@ -14,23 +16,21 @@ from onceward.db import migrate as migrations
 T = TypeVar("T")
 
 _PATIENT = Mode("read-committed", lock_timeout_ms=120_000)
-_MIGRATION_ATTEMPTS = 6
+_READING = _PATIENT._replace(isolation="repeatable-read", read_only=True)
+_MIGRATION_RETRIES = 5
 
 
 async def migrate(store: Store, components: Sequence[migrations.Migrations]) -> None:
     """Where no lock keeps migrators apart, the loser of a race starts again and finds the work done."""
-    for attempt in range(1, _MIGRATION_ATTEMPTS + 1):
+    apply = partial(migrations.apply, dialect=store.dialect, components=components)
+    for attempt in range(_MIGRATION_RETRIES):
         try:
-            return await bare_transaction(
-                store, lambda link: migrations.apply(link, store.dialect, components)
-            )
+            return await bare_transaction(store, apply)
         except Exception as error:
-            if attempt == _MIGRATION_ATTEMPTS or store.classify(error) not in (
-                Fault.DUPLICATE,
-                Fault.CONFLICT,
-            ):
+            if store.classify(error) not in (Fault.DUPLICATE, Fault.CONFLICT):
                 raise
-        await store.runner.sleep(random.uniform(0, 0.02 * 2**attempt))
+        await store.runner.sleep(random.uniform(0, 0.04 * 2**attempt))
+    return await bare_transaction(store, apply)
 
 
 async def require_tables(store: Store) -> None:
@@ -49,6 +49,7 @@ async def require_tables(store: Store) -> None:
 async def purge(store: Store, progress: Callable[[int], object] | None) -> int:
     total = 0
     while True:
+        started_s = time.monotonic()
         removed = await bare_transaction(store, lambda link: store.dialect.purge(link, PURGE_BATCH_ROWS))
         total += removed
         store.counts["purged"] += removed
@@ -56,6 +57,13 @@ async def purge(store: Store, progress: Callable[[int], object] | None) -> int:
             progress(total)
         if removed < PURGE_BATCH_ROWS:
             return total
+        await let_others_write(store, started_s)
+
+
+async def let_others_write(store: Store, started_s: float) -> None:
+    """Between batches. SQLite does not queue for its one lock, so a busy loop would keep everyone out."""
+    if store.dialect.name == "sqlite":
+        await store.runner.sleep(min(time.monotonic() - started_s, 0.1))
 
 
 async def bare_transaction(
@@ -68,7 +76,7 @@ async def bare_transaction(
     try:
         link = await store.driver.connect(read_only=read_only)
         try:
-            await link.begin(_PATIENT._replace(read_only=read_only))
+            await link.begin(_READING if read_only else _PATIENT)
             value = await work(link)
             await link.commit()
             await link.reset()

@@ -1,0 +1,56 @@
+"""Opens any application's database for an operator's command, and creates nothing in it."""
+
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import click
+
+from onceward import AsyncOnceward, OncewardError, SetupError
+from onceward.cli.database import with_database
+from onceward.cli.options import option
+from onceward.core.keys import check_key, check_name
+
+T = TypeVar("T")
+
+# The part after "+" names the application's driver, which need not be the one that is used here.
+_SCHEME = re.compile(r"(sqlite|postgres|postgresql|cockroachdb|yugabytedb|mysql|mariadb)(\+\w+)?://", re.I)
+
+application_db = option(
+    "--db",
+    default="sqlite:///onceward.db",
+    metavar="URL",
+    help="sqlite:///file, or a postgresql:// or mysql:// URL.",
+)
+
+
+def with_application(url: str, work: Callable[[AsyncOnceward], Awaitable[T]]) -> T:
+    url = url.strip()
+    if scheme := _SCHEME.match(url):
+        name = {"sqlite": "sqlite", "mysql": "mysql", "mariadb": "mysql"}.get(scheme[1].lower(), "postgresql")
+        url = f"{name}://{url[scheme.end() :]}"
+    return with_database(url, work, must_exist=True, opener=_open)
+
+
+def _open(url: str) -> AsyncOnceward:
+    if url.startswith("sqlite:///"):
+        from onceward.db.drivers.sqlite import SqliteDriver
+
+        return AsyncOnceward(SqliteDriver(url[10:], 1, asynchronous=True, as_found=True))
+    if not _SCHEME.match(url):
+        raise SetupError("The URL must start with sqlite:///, postgresql:// or mysql://.")
+    return AsyncOnceward(url, pool_size=1)
+
+
+class Name(click.types.StringParamType):
+    """A scope, an operation or a key. Pasting may add line ends, which no stored name has."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        text = str(value).strip("\ufeff\t\r\n")
+        try:
+            return check_key(text) if self.name == "key" else check_name(self.name, text)
+        except OncewardError as error:
+            self.fail(str(error), param, ctx)

@@ -1,0 +1,10 @@
+-- name: table
+onceward_records FORCE INDEX (PRIMARY);
+
+-- name: after_scope
+-- Written out, because a comparison of rows would not use the index.
+(scope > :last_scope OR (scope = :last_scope AND operation > :last_operation)
+    OR (scope = :last_scope AND operation = :last_operation AND idempotency_key > :last_key));
+
+-- name: after_operation
+(operation > :last_operation OR (operation = :last_operation AND idempotency_key > :last_key));
