@@ -62,7 +62,7 @@ class Attempts:
         self._active = False
         self._unconfirmed = self._committed = False
 
-    async def begin(self, claims: Sequence[Claim]) -> list[Record | None]:
+    async def begin(self, claims: Sequence[Claim], *, expects_record: bool = False) -> list[Record | None]:
         while True:
             if self.outer is None and self._connect is None:
                 gate = self.store.read_gate if self._mode.read_only else self.store.write_gate
@@ -70,7 +70,7 @@ class Attempts:
                 self._gate = gate
             try:
                 async with self.runner.limit(DATABASE_TIMEOUT_S + self._mode.lock_timeout_ms / 1000):
-                    return await self.runner.io(self._begin(claims))
+                    return await self.runner.io(self._begin(claims, expects_record))
             except Exception as error:
                 # A pooled connection may have died while idle. Nothing has run, so try another.
                 stale = self._link is not None and self._fault(error) is Fault.LOST
@@ -82,7 +82,7 @@ class Attempts:
                 elif not await self.fail(error, ours=True):
                     raise
 
-    async def _begin(self, claims: Sequence[Claim]) -> list[Record | None]:
+    async def _begin(self, claims: Sequence[Claim], expects_record: bool) -> list[Record | None]:
         if self.outer is not None:
             self.transaction = NestedTransaction(self.outer)
         else:
@@ -91,7 +91,8 @@ class Attempts:
             self._link.on_lost = self._leave_gate
             self.transaction = Transaction(self.store, self._link)
         self._active = True
-        found = await self.transaction.claim(self._mode, claims)
+        mode = self._mode._replace(expects_record=True) if expects_record else self._mode
+        found = await self.transaction.claim(mode, claims)
         self._unconfirmed = self._mode.read_only or any(each and each.unconfirmed for each in found)
         return found
 
@@ -258,6 +259,7 @@ class Attempts:
     async def _release(self) -> None:
         link, self._link = self._link, None
         if link is not None:
+            link.on_lost = None  # a reference cycle would leave every request to the garbage collector
             await (link.discard() if self.transaction.blocks and not link.revocable else link.release())
 
     def _leave_gate(self) -> None:

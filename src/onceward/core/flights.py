@@ -6,6 +6,8 @@ import time
 from onceward.core.records import Identity, Record
 from onceward.core.runner import Runner, Signal
 
+_REMEMBERED_KEYS = 1 << 15
+
 
 class Flight:
     __slots__ = ("busy_until_s", "followers", "record")
@@ -23,6 +25,11 @@ class Flights:
     def __init__(self) -> None:
         self._flights: dict[Identity, Flight] = {}
         self._lock = threading.Lock()
+        self._completed = [0] * _REMEMBERED_KEYS  # hashes; a later key may take an earlier one's place
+
+    def seen_completed(self, identity: Identity) -> bool:
+        mark = hash(identity)
+        return self._completed[mark % _REMEMBERED_KEYS] == mark
 
     def busy(self, identity: Identity) -> bool:
         flight = self._flights.get(identity)
@@ -51,5 +58,8 @@ class Flights:
         with self._lock:
             flight = self._flights.pop(identity)
             flight.record = record
+            if record:
+                mark = hash(identity)
+                self._completed[mark % _REMEMBERED_KEYS] = mark
             for signal in flight.followers:
                 signal.set()

@@ -38,6 +38,8 @@ class Mode(NamedTuple):
     alone: bool = False
     # BASE_SAVEPOINT will probably be needed. A link that can take it without a round trip does so.
     savepoint: bool = False
+    # The key is probably completed, which a dialect may be able to see without beginning at all.
+    expects_record: bool = False
 
 
 class Link(ABC):
@@ -49,6 +51,9 @@ class Link(ABC):
     connection: Any  # what the application's work gets
     revocable = False  # `connection` refuses all use after `release`
     on_lost: Callable[[], None] | None = None  # for a link that itself ends a silent transaction
+    autocommits = False  # a statement sent before `begin` stands alone
+    can_hold = False  # it has `begin_and_hold`
+    restartable = False  # `restart` can stand in for a rollback to BASE_SAVEPOINT, which then is not taken
     commit_is_next = False
     has_base_savepoint = False
     savepoints = 0  # how many others were named
@@ -61,6 +66,14 @@ class Link(ABC):
         """Begin, and run a claim that may be repeated and usually gives no rows."""
         await self.begin(mode)
         return await self.fetch(sql, params)
+
+    async def begin_and_hold(self, mode: Mode, sql: str, params: Params) -> bool:
+        """For a driver that can share a round trip only by giving up the rows. True if there were none."""
+        raise NotImplementedError
+
+    async def restart(self) -> bool:
+        """Undo everything and repeat `begin_and_hold`, never leaving the connection outside a transaction."""
+        raise NotImplementedError
 
     @abstractmethod
     async def fetch(self, sql: str, params: Params | None = None) -> Rows: ...

@@ -113,7 +113,8 @@ class Turn:
             pause_s = min(pause_s * 2, _LONGEST_POLL_S)
 
     async def _try(self, claim: Claim) -> Record | None:
-        (record,) = await self._attempts.begin((claim,))
+        expected = self._store.flights.seen_completed(claim.identity)
+        (record,) = await self._attempts.begin((claim,), expects_record=expected)
         if record is not None:
             await self._attempts.finish()
         return record

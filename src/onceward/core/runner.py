@@ -16,6 +16,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from inspect import isawaitable, iscoroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
+from onceward.core.deadlines import Deadlines, Timeout
 from onceward.core.errors import SetupError
 
 T = TypeVar("T")
@@ -126,7 +127,8 @@ class SyncRunner(Runner):
 
 class _LoopSignal:
     def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
+        self._deadlines = Deadlines.running()
+        self._loop = self._deadlines.loop
         self._thread = threading.get_ident()
         self._woken: asyncio.Future[None] = self._loop.create_future()
 
@@ -137,11 +139,11 @@ class _LoopSignal:
             self._woken.set_result(None)
 
     async def wait(self, timeout_s: float) -> None:
-        timer = self._loop.call_later(timeout_s, self.set)
+        self._deadlines.add(self.set, timeout_s)
         try:
             await self._woken
         finally:
-            timer.cancel()
+            self._deadlines.alarms.pop(self.set, None)
 
 
 class AsyncRunner(Runner):
@@ -162,7 +164,7 @@ class AsyncRunner(Runner):
         return await result if isawaitable(result) else result
 
     def limit(self, seconds: float) -> AbstractAsyncContextManager[object]:
-        return asyncio.timeout(seconds)
+        return Timeout(seconds)
 
     def shield(self, operation: Operation[T]) -> Awaitable[T]:
         return asyncio.shield(self._hold(asyncio.create_task(operation)))

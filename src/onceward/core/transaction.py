@@ -89,7 +89,10 @@ class Transaction:
         return record
 
     async def roll_back_to(self, savepoint: str) -> None:
-        await self.link.execute(f"ROLLBACK TO SAVEPOINT {savepoint}")
+        if savepoint != BASE_SAVEPOINT or not self.link.restartable:
+            await self.link.execute(f"ROLLBACK TO SAVEPOINT {savepoint}")
+        elif not await self.link.restart():  # a copy of the request took the key meanwhile
+            self.fault = Fault.CONFLICT
         # That gave up a late claim too.
         if savepoint in self._before_claim and any(
             await self.store.dialect.claim(self.link, None, self.claims)
@@ -114,7 +117,7 @@ class Transaction:
     async def savepoint(self) -> str:
         if self._pristine:
             self._pristine = False
-            if not self.link.has_base_savepoint:
+            if not (self.link.has_base_savepoint or self.link.restartable):
                 await self.link.execute(f"SAVEPOINT {BASE_SAVEPOINT}")
             return BASE_SAVEPOINT
         self.link.savepoints += 1

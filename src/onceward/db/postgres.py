@@ -1,10 +1,11 @@
 """PostgreSQL. A key is held with an advisory lock that ends with its transaction."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, ClassVar
 
 from onceward.core.errors import OutcomeUnknown, Unavailable
-from onceward.core.ports import Fault, Link, Mode, Params
+from onceward.core.ports import Fault, Link, Mode, Params, Rows
 from onceward.core.records import BUSY, Claim, Record
 from onceward.db.statements import SqlDialect, pyformat, record_params
 
@@ -57,16 +58,17 @@ class Postgres(SqlDialect):
             params["scopes"], params["operations"], params["keys"], *_ = map(list, zip(*claims, strict=True))
         else:
             sql = self._sql["claim_none"]
+        if mode and mode.expects_record and link.autocommits:
+            found = _found(await link.fetch(sql, {**params, "claim_timeout_ms": None}), claims)
+            if None not in found:
+                return found
         if mode is None or (mode.alone and await self._begin_alone(link, mode)):
-            rows = await link.fetch(sql, params)
-        else:
-            rows = await link.begin_and_claim(mode, sql, params)
-        found: list[Record | None] = [None] * len(claims)
-        for position, state, fingerprint, result, *rest in rows:
-            found[position or 0] = (
-                Record(state, bytes(fingerprint), result and bytes(result), *rest) if state else BUSY
-            )
-        return found
+            return _found(await link.fetch(sql, params), claims)
+        if not link.can_hold or len(claims) > 1:
+            return _found(await link.begin_and_claim(mode, sql, params), claims)
+        if await link.begin_and_hold(mode, self._sql["hold_one" if claims else "hold_none"], params):
+            return [None] * len(claims)
+        return _found(await link.fetch(sql, params), claims)
 
     async def _begin_alone(self, link: Link, mode: Mode) -> bool:
         """Neither statement takes a snapshot, so the transaction will see all that it waited for."""
@@ -89,7 +91,7 @@ class Postgres(SqlDialect):
         else:
             claims, stored = zip(*results, strict=True)
             columns = dict(zip(Claim._fields, map(list, zip(*claims, strict=True)), strict=True))
-            await link.execute(self._sql["record_many"], {**columns, "result": list(stored)})
+            await link.execute_before_commit(self._sql["record_many"], {**columns, "result": list(stored)})
         return True  # each statement fails outside the transaction that made the claim
 
     async def purge(self, link: Link, most: int) -> int:
@@ -110,6 +112,16 @@ class Postgres(SqlDialect):
         return bool(await link.fetch(self._sql["wrote"], {}))
 
 
+def _found(rows: Rows, claims: Sequence[Claim]) -> list[Record | None]:
+    found: list[Record | None] = [None] * len(claims)
+    for position, state, fingerprint, result, *rest in rows:
+        found[position] = (
+            Record(state, bytes(fingerprint), result and bytes(result), *rest) if state else BUSY
+        )
+    return found
+
+
+@cache
 def begin_statement(isolation: str | None) -> str:
     return f"BEGIN ISOLATION LEVEL {isolation.replace('-', ' ').upper()}" if isolation else "BEGIN"
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Generator, Sequence
-from functools import lru_cache
+from functools import partial
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
@@ -10,14 +10,14 @@ import asyncpg
 from asyncpg.connection import _Callback
 
 from onceward.core.errors import SetupError
-from onceward.core.ports import BASE_SAVEPOINT, Dialect, Driver, Link, Mode, Params, Rows
+from onceward.core.ports import Dialect, Driver, Link, Mode, Params, Rows
 from onceward.core.transaction import Block, Transaction, current
 from onceward.db.drivers.asyncpg_pipeline import Pipeline, command
-from onceward.db.postgres import begin_statement, cannot_connect, check_replicated
+from onceward.db.postgres import begin_statement, cannot_connect, check_replicated, inline
 from onceward.db.statements import numbered
 
 _CONNECT_TIMEOUT_S = 4
-_TAKE_BASE_SAVEPOINT = command(f"SAVEPOINT {BASE_SAVEPOINT}")
+_NO_ROWS = "SELECT 0"
 _COMMIT = command("COMMIT")
 
 
@@ -29,7 +29,7 @@ class _Begun:
 
 
 class AsyncpgLink(Link):
-    revocable = True
+    revocable = autocommits = can_hold = True
 
     def __init__(self, pool: Any, proxy: Any) -> None:
         self.connection = proxy
@@ -42,17 +42,22 @@ class AsyncpgLink(Link):
         await self._raw.execute(begin_statement(mode.isolation))
 
     async def begin_and_claim(self, mode: Mode, sql: str, params: Params) -> Rows:
-        pipeline = self._pipeline
-        if "scopes" in params or not pipeline.usable():
+        if not self._pipeline.usable():
             return await super().begin_and_claim(mode, sql, params)
         self._raw._top_xact = _Begun
-        quietly, again = _split_claim(sql)
-        messages = command(begin_statement(mode.isolation)) + pipeline.statement(quietly, params)
-        if mode.savepoint:
-            messages += _TAKE_BASE_SAVEPOINT
-        self.has_base_savepoint = mode.savepoint
-        rows: Rows = await pipeline.send(messages, *_positional(again, params))
+        begin = command(begin_statement(mode.isolation))
+        rows: Rows = await self._pipeline.send(begin, *_positional(sql, params))
         return rows
+
+    async def begin_and_hold(self, mode: Mode, sql: str, params: Params) -> bool:
+        self._raw._top_xact = _Begun
+        self._hold = inline(sql, params)
+        status = await self._raw.execute(f"{begin_statement(mode.isolation)};{self._hold}")
+        self.restartable = status == _NO_ROWS
+        return self.restartable
+
+    async def restart(self) -> bool:
+        return bool(await self._raw.execute(f"ROLLBACK AND CHAIN;{self._hold}") == _NO_ROWS)
 
     async def execute_before_commit(self, sql: str, params: Params) -> None:
         if self.commit_is_next and self._pipeline.usable():
@@ -83,17 +88,21 @@ class AsyncpgLink(Link):
         messages, self._with_commit = self._with_commit, b""
         raw._log_listeners.add(listener)  # add_log_listener() spends longer inspecting its argument
         try:
-            await (self._pipeline.send(messages + _COMMIT) if messages else raw.execute("COMMIT"))
+            await (self._pipeline.send(messages + _COMMIT, "") if messages else raw.execute("COMMIT"))
         finally:
             raw._log_listeners.discard(listener)
         check_replicated(sources)
 
     async def rollback(self) -> None:
-        await self._raw.execute("ROLLBACK")
+        if self._raw.is_in_transaction() or self._raw._protocol._is_cancelling():
+            await self._raw.execute("ROLLBACK")
 
     async def release(self) -> None:
         self._raw._top_xact = None
-        await self._pool.release(self.connection)
+        if self.connection._con is not None:
+            # As pool.release(), without the task that shields it. If cancelled, the holder closes the connection.
+            self._raw._on_release()
+            await self.connection._holder.release(None)
 
     async def discard(self) -> None:
         self._raw.terminate()
@@ -103,20 +112,6 @@ class AsyncpgLink(Link):
 
     def broken(self) -> bool:
         return bool(self._raw.is_closed())
-
-
-@lru_cache(8)
-def _split_claim(sql: str) -> tuple[str, str]:
-    """Rows come only from a pipeline's last statement, but the claim must precede the savepoint.
-
-    So it runs without output, and again only if its verdict was "taken". If that finds nothing, the key
-    was busy a moment ago.
-    """
-    return (
-        f"SELECT FROM ({sql}) AS claim WHERE item < 0",
-        "SELECT claim.* FROM (SELECT WHERE current_setting('onceward.claim') = 'taken') AS taken "
-        f"LEFT JOIN ({sql}) AS claim ON true",
-    )
 
 
 def _positional(sql: str, params: Params | None) -> tuple[Any, ...]:
@@ -154,6 +149,11 @@ class _JoinedConnection:
 
     def __await__(self) -> Generator[Any, None, "_JoinedConnection"]:
         return self.__aenter__().__await__()
+
+
+# Found at once, where __getattr__ follows a failed search.
+for _name in ("execute", "executemany", "fetch", "fetchrow", "fetchval"):
+    setattr(_JoinedConnection, _name, property(partial(_JoinedConnection.__getattr__, name=_name)))
 
 
 class _JoinedTransaction(Block):

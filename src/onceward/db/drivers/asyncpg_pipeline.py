@@ -17,6 +17,8 @@ from onceward.db.statements import numbered
 
 _INT32 = struct.Struct("!i").pack
 _BIGINT = struct.Struct("!iq").pack
+_ARRAY_HEAD = struct.Struct("!5i").pack
+_BYTEA_OID, _BIGINT_OID, _TEXT_OID = 17, 20, 25
 _PREPARED: WeakKeyDictionary[Any, set[bytes]] = WeakKeyDictionary()
 
 
@@ -50,8 +52,18 @@ def _describe(sql: str) -> tuple[bytes, bytes, bytes, tuple[str, ...]]:
     return name, prepare, _bind_head(name, len(parameters)), parameters
 
 
+def _array(values: list[Any]) -> bytes:
+    """In the binary format: one dimension, not empty, and no NULL."""
+    if isinstance(values[0], int):
+        return _ARRAY_HEAD(1, 0, _BIGINT_OID, len(values), 1) + b"".join([_BIGINT(8, n) for n in values])
+    oid = _BYTEA_OID
+    if isinstance(values[0], str):
+        oid, values = _TEXT_OID, [text.encode() for text in values]
+    return _ARRAY_HEAD(1, 0, oid, len(values), 1) + b"".join([_INT32(len(data)) + data for data in values])
+
+
 class Pipeline:
-    """For one connection. Parameters are text, bytea or bigint, and the SQL must cast them so."""
+    """For one connection. Parameters are text, bytea, bigint or lists of them; the SQL must cast them so."""
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
@@ -72,6 +84,8 @@ class Pipeline:
                 parts.append(_BIGINT(8, value))
             else:
                 data = value.encode() if isinstance(value, str) else value
+                if isinstance(data, list):
+                    data = _array(data)
                 parts += (_INT32(len(data)), data)
         parts.append(b"\0\0")
         messages = _message(b"B", b"".join(parts)) + _EXECUTE
@@ -80,7 +94,7 @@ class Pipeline:
         self._prepared.add(name)
         return prepare + messages
 
-    async def send(self, messages: bytes, query: str = "", *args: Any) -> Any:
+    async def send(self, messages: bytes, query: str, *args: Any) -> Any:
         """Run `messages` and then `query`, whose rows it gives."""
         connection = self._connection
         try:

@@ -27,55 +27,77 @@ CREATE SEQUENCE onceward_standby_barrier;
 -- Always empty. Above READ COMMITTED, a transaction that keeps conflicting locks it in order to run alone.
 CREATE TABLE onceward_turnstile ();
 
+-- Readies a transaction for claims. Every setting ends with the transaction, as a pooler requires.
+CREATE FUNCTION onceward_begin_v1(claim_timeout_ms bigint, lock_timeout_ms bigint)
+RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    ignored text;
+BEGIN
+    IF claim_timeout_ms IS NOT NULL THEN
+        ignored := set_config('idle_in_transaction_session_timeout', claim_timeout_ms::text, true)
+            || set_config('lock_timeout', lock_timeout_ms::text, true)
+            -- Notices a worker that dies in mid-statement, where the platform can.
+            || CASE WHEN current_setting('server_version_num') >= '15'
+                    AND current_setting('dynamic_shared_memory_type') <> 'windows'
+                THEN set_config('client_connection_check_interval', '1000', true) END;
+    END IF;
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        LOCK TABLE onceward_turnstile IN ROW SHARE MODE;
+    END IF;
+    -- This also proves later that the transaction is still the same one.
+    RETURN set_config('onceward.claim', 'begun', true);
+END $$;
+
+-- Tries for the lock of a scope, operation and key. Gives 'free' or 'recorded' if it is now held, and
+-- otherwise 'busy'. Given the two timeouts, it readies the transaction first.
+CREATE FUNCTION onceward_hold_v1(text, text, text, bigint, bigint) RETURNS text LANGUAGE plpgsql
+-- A plan cached while the table was empty must not outlive that.
+SET enable_seqscan = off AS $$
+DECLARE
+    ignored text := CASE WHEN $4 IS NOT NULL THEN onceward_begin_v1($4, $5) END;
+BEGIN
+    IF NOT pg_try_advisory_xact_lock(hashtextextended(
+        $1 || E'\n' || $2 || E'\n' || $3, 'onceward_records'::regclass::oid::bigint)) THEN
+        RETURN 'busy';
+    END IF;
+    -- A later statement than the lock, so that its snapshot shows what the last holder committed.
+    PERFORM FROM onceward_records WHERE scope = $1 AND operation = $2 AND idempotency_key = $3;
+    RETURN CASE WHEN FOUND THEN 'recorded' ELSE 'free' END;
+END $$;
+
 -- Holds each free key, and returns a row for each of the others.
 CREATE FUNCTION onceward_claim_v1(
     scopes text[], operations text[], keys text[], claim_timeout_ms bigint, lock_timeout_ms bigint
 ) RETURNS TABLE (
     item integer, state text, fingerprint bytea, result bytea,
     completed_at_ms bigint, expires_at_ms bigint, unconfirmed boolean
-) LANGUAGE plpgsql
--- A plan cached while the table was empty must not outlive that.
-SET enable_seqscan = off AS $$
+) LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     now_ms bigint := date_part('epoch', statement_timestamp()) * 1000;
-    verdict text := 'free';
-    held boolean;
-    ignored text;
+    verdict text := onceward_begin_v1(claim_timeout_ms, lock_timeout_ms);
 BEGIN
-    IF claim_timeout_ms IS NOT NULL THEN
-        ignored := set_config('idle_in_transaction_session_timeout', claim_timeout_ms::text, true);
-        ignored := set_config('lock_timeout', lock_timeout_ms::text, true);
-    END IF;
-    IF current_setting('transaction_isolation') <> 'read committed' THEN
-        LOCK TABLE onceward_turnstile IN ROW SHARE MODE;
-    END IF;
     FOR i IN 1 .. cardinality(keys) LOOP
-        held := pg_try_advisory_xact_lock(hashtextextended(
-            scopes[i] || E'\n' || operations[i] || E'\n' || keys[i],
-            'onceward_records'::regclass::oid::bigint));
-        -- A later statement than the lock, so that its snapshot shows what the last holder committed.
+        verdict := onceward_hold_v1(scopes[i], operations[i], keys[i], NULL, NULL);
+        CONTINUE WHEN verdict = 'free';
         SELECT r.state, r.fingerprint, r.result, r.completed_at_ms, r.expires_at_ms
         INTO state, fingerprint, result, completed_at_ms, expires_at_ms
         FROM onceward_records r
         WHERE r.scope = scopes[i] AND r.operation = operations[i]
             AND r.idempotency_key = keys[i];
         IF expires_at_ms <= now_ms THEN
-            IF held THEN
+            IF verdict <> 'busy' THEN
                 DELETE FROM onceward_records r
                 WHERE r.scope = scopes[i] AND r.operation = operations[i]
                     AND r.idempotency_key = keys[i] AND r.expires_at_ms <= now_ms;
             END IF;
             state := NULL;
         END IF;
-        IF state IS NOT NULL OR NOT held THEN
+        IF state IS NOT NULL OR verdict = 'busy' THEN
             item := i - 1;
             unconfirmed := state IS NOT NULL AND current_setting('synchronous_standby_names') <> '';
-            verdict := 'taken';
             RETURN NEXT;
         END IF;
     END LOOP;
-    -- Lasts as long as the transaction, so it also proves later that this is still the same one.
-    ignored := set_config('onceward.claim', verdict, true);
 END $$;
 
 -- A record must not commit once the transaction that held its effect has ended.

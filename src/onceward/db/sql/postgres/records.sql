@@ -1,3 +1,9 @@
+-- name: hold_none
+SELECT WHERE onceward_begin_v1(:claim_timeout_ms, :lock_timeout_ms) IS NULL;
+
+-- name: hold_one
+SELECT WHERE onceward_hold_v1(:scope, :operation, :key, :claim_timeout_ms, :lock_timeout_ms) <> 'free';
+
 -- name: claim_none
 SELECT * FROM onceward_claim_v1(
     CAST(ARRAY[] AS text[]), CAST(ARRAY[] AS text[]), CAST(ARRAY[] AS text[]),

@@ -1,0 +1,76 @@
+"""Timeouts that are nearly always called off, and so share one timer.
+
+A request sets three. With `asyncio.timeout` and `call_later`, they took a tenth of its time.
+"""
+
+import asyncio
+import contextvars
+import math
+import threading
+from collections.abc import Callable
+from time import monotonic
+
+_SHORTEST_TICK_S = 0.01
+_this_thread = threading.local()
+
+
+class Deadlines:
+    """Of one event loop. To call an alarm off, remove it from `alarms`."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.alarms: dict[Callable[[], None], float] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._due_s = math.inf
+
+    @staticmethod
+    def running() -> "Deadlines":
+        loop = asyncio.get_running_loop()
+        deadlines: Deadlines | None = getattr(_this_thread, "deadlines", None)
+        if deadlines is None or deadlines.loop is not loop:
+            deadlines = _this_thread.deadlines = Deadlines(loop)
+        return deadlines
+
+    def add(self, alarm: Callable[[], None], seconds: float) -> None:
+        self.alarms[alarm] = due_s = monotonic() + seconds
+        if due_s < self._due_s:
+            self._tick_at(due_s)
+
+    def _tick_at(self, due_s: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._due_s = due_s
+        delay_s = max(due_s - monotonic(), _SHORTEST_TICK_S)
+        self._timer = self.loop.call_later(delay_s, self._tick, context=contextvars.Context())
+
+    def _tick(self) -> None:
+        now_s, self._due_s = monotonic(), math.inf
+        for alarm in [alarm for alarm, due_s in self.alarms.items() if due_s <= now_s]:
+            del self.alarms[alarm]
+            alarm()
+        if self.alarms:
+            self._tick_at(min(self.alarms.values()))
+
+
+class Timeout:
+    """What `asyncio.timeout` does."""
+
+    __slots__ = ("_cancellations", "_deadlines", "_seconds", "_task")
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+
+    async def __aenter__(self) -> None:
+        self._deadlines = Deadlines.running()
+        task = asyncio.current_task(self._deadlines.loop)
+        assert task is not None
+        self._task, self._cancellations = task, task.cancelling()
+        self._deadlines.add(self, self._seconds)
+
+    def __call__(self) -> None:
+        self._task.cancel()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        expired = self._deadlines.alarms.pop(self, None) is None
+        if expired and self._task.uncancel() <= self._cancellations and kind is asyncio.CancelledError:
+            raise TimeoutError from error
