@@ -9,7 +9,9 @@ Once it is sent, only the server's refusal proves a rollback; silence is Outcome
 """
 
 import logging
+import math
 import random
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
@@ -28,12 +30,15 @@ from onceward.core.transaction import (
     current,
     ended_early,
 )
+from onceward.core.watchdog import TICK_S, WATCHDOG
 
 log = logging.getLogger("onceward")
 
 Connect = Callable[[], Awaitable[Link]]
 
 DATABASE_TIMEOUT_S = 4.0  # for Onceward's own statements, beyond any wait for a lock
+_GRACE_S = 2 * TICK_S  # the watchdog goes first: a cancelled driver would wait for the silent server again
+_OUTAGE_PATIENCE_S = 2.0  # how long to queue for, or try other connections to, a database that is failing
 _CONFLICTS_BEFORE_RUNNING_ALONE = 2
 _PURGE_MODE = Mode("read-committed")
 
@@ -63,17 +68,22 @@ class Attempts:
         self._unconfirmed = self._committed = False
 
     async def begin(self, claims: Sequence[Claim], *, expects_record: bool = False) -> list[Record | None]:
+        started_s = time.monotonic()
         while True:
             if self.outer is None and self._connect is None:
                 gate = self.store.read_gate if self._mode.read_only else self.store.write_gate
                 await gate.enter(self.runner, self._scope)
                 self._gate = gate
             try:
-                async with self.runner.limit(DATABASE_TIMEOUT_S + self._mode.lock_timeout_ms / 1000):
+                async with self.runner.limit(self._claim_limit_s() + _GRACE_S):
                     return await self.runner.io(self._begin(claims, expects_record))
             except Exception as error:
                 # A pooled connection may have died while idle. Nothing has run, so try another.
                 stale = self._link is not None and self._fault(error) is Fault.LOST
+                if self._link is None:
+                    self._turn_away()
+                elif self._link.cut and time.monotonic() - started_s > _OUTAGE_PATIENCE_S:
+                    stale = False
                 if isinstance(error, TimeoutError):
                     await self._end(discard=True)
                     raise _unreachable() from error
@@ -89,19 +99,35 @@ class Attempts:
             connecting = self._connect() if self._connect else self._checkout()
             self._link = await connecting
             self._link.on_lost = self._leave_gate
+            WATCHDOG.watch(self._link, self.store.dialect.ping)
             self.transaction = Transaction(self.store, self._link)
         self._active = True
         mode = self._mode._replace(expects_record=True) if expects_record else self._mode
+        self._allow(self._claim_limit_s())
         found = await self.transaction.claim(mode, claims)
+        self._allow(math.inf)
         self._unconfirmed = self._mode.read_only or any(each and each.unconfirmed for each in found)
         return found
 
     async def claim_late(self, claim: Claim) -> Record | None:
         """Claim in a transaction that began without a key. On an error, call `fail`."""
-        async with self.runner.limit(DATABASE_TIMEOUT_S + self._mode.lock_timeout_ms / 1000):
+        self._allow(self._claim_limit_s())
+        async with self.runner.limit(self._claim_limit_s() + _GRACE_S):
             record = await self.runner.io(self.transaction.claim_late(claim))
+        self._allow(math.inf)
         self._unconfirmed = record is not None and record.unconfirmed
         return record
+
+    def _claim_limit_s(self) -> float:
+        return DATABASE_TIMEOUT_S + self._mode.lock_timeout_ms / 1000
+
+    def _allow(self, seconds: float) -> None:
+        if self._link:
+            self._link.deadline_s = time.monotonic() + seconds
+
+    def _turn_away(self) -> None:
+        if self._gate:
+            self._gate.turn_away(_OUTAGE_PATIENCE_S)
 
     def _checkout(self) -> Awaitable[Link]:
         return self.store.driver.connect(read_only=self._mode.read_only)
@@ -113,7 +139,7 @@ class Attempts:
             return not await self.fail(None)
         self._committed = False
         try:
-            async with self.runner.limit(DATABASE_TIMEOUT_S):
+            async with self.runner.limit(DATABASE_TIMEOUT_S + _GRACE_S):
                 await self.runner.io(self._commit(results))
         except Exception as error:
             if self._committed:  # only the housekeeping after it failed
@@ -135,6 +161,7 @@ class Attempts:
 
     async def _commit(self, results: Sequence[tuple[Claim, bytes]]) -> None:
         transaction = self.transaction
+        self._allow(DATABASE_TIMEOUT_S)
         await transaction.complete(results)
         transaction.phase, self._active = Phase.ANSWERED, False
         link = self._link
@@ -182,7 +209,7 @@ class Attempts:
     async def finish(self) -> None:
         """End an attempt that has nothing to commit. What it read is then safe to tell a client."""
         try:
-            async with self.runner.limit(DATABASE_TIMEOUT_S):
+            async with self.runner.limit(DATABASE_TIMEOUT_S + _GRACE_S):
                 await self.runner.io(self._finish())
         except Exception as error:
             await self._end(discard=True)
@@ -191,6 +218,7 @@ class Attempts:
 
     async def _finish(self) -> None:
         self.transaction.phase, self._active = Phase.ANSWERED, False
+        self._allow(DATABASE_TIMEOUT_S)
         await self.transaction.rollback()
         if self._link:
             await self._link.reset()
@@ -215,7 +243,7 @@ class Attempts:
             await self._end()
 
     def _fault(self, error: Exception | None) -> Fault | None:
-        if self._link is not None and self._link.broken():
+        if self._link is not None and (self._link.cut or self._link.broken()):
             return Fault.LOST
         if isinstance(error, KeyTaken):
             return Fault.CONFLICT
@@ -235,6 +263,9 @@ class Attempts:
                 self._active = False
                 await self.runner.io(self.transaction.rollback())
             return
+        if self._link and self._link.cut:
+            self._turn_away()
+        self._allow(CLEANUP_TIMEOUT_S)
         # Detached first, so that a second cancellation cannot release anything twice.
         link, gate = self._link, self._gate
         self._link, self._gate, self._active = None, None, False
@@ -247,9 +278,10 @@ class Attempts:
                 return
             if not discard:
                 with suppress(Exception):
-                    async with self.runner.limit(CLEANUP_TIMEOUT_S):
+                    async with self.runner.limit(CLEANUP_TIMEOUT_S + _GRACE_S):
                         await self.runner.io(_roll_back(link, held))
                     return
+            WATCHDOG.unwatch(link)
             with suppress(Exception):
                 await self.runner.io(link.discard())
         finally:
@@ -260,6 +292,7 @@ class Attempts:
         link, self._link = self._link, None
         if link is not None:
             link.on_lost = None  # a reference cycle would leave every request to the garbage collector
+            WATCHDOG.unwatch(link)
             await (link.discard() if self.transaction.blocks and not link.revocable else link.release())
 
     def _leave_gate(self) -> None:
@@ -271,9 +304,11 @@ class Attempts:
 async def _roll_back(link: Link, held: bool) -> None:
     # A thread that still holds the connection would write outside any transaction after a ROLLBACK.
     if held and not link.revocable:
+        WATCHDOG.unwatch(link)
         return await link.discard()
     await link.rollback()
     await link.reset()
+    WATCHDOG.unwatch(link)
     return await link.release()
 
 

@@ -1,6 +1,7 @@
 """Bounded waiting, in which scopes take turns so that none can starve the rest."""
 
 import threading
+import time
 from collections import OrderedDict, deque
 from typing import Generic, TypeVar
 
@@ -46,6 +47,9 @@ class FairQueue(Generic[T]):
         self._shrank(scope)
         return entry
 
+    def entries(self) -> list[tuple[str, T]]:
+        return [(scope, entry) for scope, line in self._lines.items() for entry in line]
+
     def remove(self, scope: str, entry: T) -> None:
         self._lines[scope].remove(entry)
         self._shrank(scope)
@@ -57,10 +61,11 @@ class FairQueue(Generic[T]):
 
 
 class _Ticket:
-    __slots__ = ("admitted", "signal")
+    __slots__ = ("admitted", "signal", "since_s")
 
     def __init__(self, signal: Signal) -> None:
         self.signal = signal
+        self.since_s = time.monotonic()
         self.admitted: bool | None = None
 
     def decide(self, admitted: bool) -> None:
@@ -100,6 +105,15 @@ class Gate:
                 self._waiting.pop().decide(True)
             else:
                 self._free += 1
+
+    def turn_away(self, waited_s: float) -> None:
+        """Refuse those who have waited that long. In an outage, each would use up a timeout in turn."""
+        with self._lock:
+            before_s = time.monotonic() - waited_s
+            for scope, ticket in self._waiting.entries():
+                if ticket.since_s < before_s:
+                    self._waiting.remove(scope, ticket)
+                    ticket.decide(False)
 
     def _withdraw(self, scope: str, ticket: _Ticket) -> bool:
         with self._lock:

@@ -1,5 +1,6 @@
 """What the rules need from a database: a `Dialect` knows its SQL, a `Driver` hands out `Link`s to it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
@@ -54,6 +55,8 @@ class Link(ABC):
     autocommits = False  # a statement sent before `begin` stands alone
     can_hold = False  # it has `begin_and_hold`
     restartable = False  # `restart` can stand in for a rollback to BASE_SAVEPOINT, which then is not taken
+    deadline_s = math.inf  # on the monotonic clock, while Onceward's own statements run
+    cut = False  # the watchdog has shut its socket down
     commit_is_next = False
     has_base_savepoint = False
     savepoints = 0  # how many others were named
@@ -121,6 +124,10 @@ class Link(ABC):
         """Where a transaction keeps its on-commit hooks. A framework may keep them with its own."""
         return []
 
+    def fileno(self) -> int | None:
+        """The connection's socket, for the watchdog's thread. It may raise once that is closed."""
+        return None
+
     def changes(self) -> int | None:
         """A count that rises with each row written, where the driver keeps one."""
         return None
@@ -128,6 +135,7 @@ class Link(ABC):
 
 class Dialect(ABC):
     name: ClassVar[str]
+    ping: ClassVar[bytes] = b""  # a message that the server answers before authentication
 
     @abstractmethod
     def queries(self, topic: str) -> Mapping[str, str]:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Generator, Sequence
 from functools import partial
+from functools import partial
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
@@ -13,10 +14,13 @@ from onceward.core.errors import SetupError
 from onceward.core.ports import Dialect, Driver, Link, Mode, Params, Rows
 from onceward.core.transaction import Block, Transaction, current
 from onceward.db.drivers.asyncpg_pipeline import Pipeline, command
+from onceward.db.drivers.hosts import Hosts
+from onceward.db.drivers.pooler import adapt_asyncpg
 from onceward.db.postgres import begin_statement, cannot_connect, check_replicated, inline
 from onceward.db.statements import numbered
 
-_CONNECT_TIMEOUT_S = 4
+_CLOSE_TIMEOUT_S = 4
+_CONNECT_ERRORS = (OSError, asyncpg.PostgresError, asyncpg.exceptions.InternalClientError)
 _NO_ROWS = "SELECT 0"
 _COMMIT = command("COMMIT")
 
@@ -38,10 +42,12 @@ class AsyncpgLink(Link):
         self._with_commit = b""
 
     async def begin(self, mode: Mode) -> None:
+        await adapt_asyncpg(self._raw)
         self._raw._top_xact = _Begun
         await self._raw.execute(begin_statement(mode.isolation))
 
     async def begin_and_claim(self, mode: Mode, sql: str, params: Params) -> Rows:
+        await adapt_asyncpg(self._raw)
         if not self._pipeline.usable():
             return await super().begin_and_claim(mode, sql, params)
         self._raw._top_xact = _Begun
@@ -50,6 +56,7 @@ class AsyncpgLink(Link):
         return rows
 
     async def begin_and_hold(self, mode: Mode, sql: str, params: Params) -> bool:
+        await adapt_asyncpg(self._raw)
         self._raw._top_xact = _Begun
         self._hold = inline(sql, params)
         status = await self._raw.execute(f"{begin_statement(mode.isolation)};{self._hold}")
@@ -66,6 +73,7 @@ class AsyncpgLink(Link):
             await self.execute(sql, params)
 
     async def fetch(self, sql: str, params: Params | None = None) -> Rows:
+        await adapt_asyncpg(self._raw)
         rows: Rows = await self._raw.fetch(*_positional(sql, params))
         return rows
 
@@ -106,6 +114,11 @@ class AsyncpgLink(Link):
 
     async def discard(self) -> None:
         self._raw.terminate()
+        if self.cut:  # the idle ones lead to the same server
+            await self._pool.expire_connections()
+
+    def fileno(self) -> int | None:
+        return None if self.broken() else int(self._raw._transport.get_extra_info("socket").fileno())
 
     def in_transaction(self) -> bool:
         return bool(self._raw.is_in_transaction())
@@ -196,7 +209,7 @@ class AsyncpgDriver(Driver):
     async def connect(self, *, read_only: bool = False) -> Link:
         try:
             return AsyncpgLink(self._pool, await self._pool.acquire_apart())
-        except (OSError, asyncpg.PostgresError, asyncpg.exceptions.InternalClientError) as error:
+        except _CONNECT_ERRORS as error:
             raise cannot_connect() from error
 
 
@@ -207,12 +220,12 @@ class AsyncpgUrlDriver(Driver):
         self.dialect = dialect
         self.source = self
         self.writers = pool_size
-        self._url = url
+        self._url, self._hosts = url, Hosts(url)
         self._opened: AsyncpgDriver | None = None
 
     async def connect(self, *, read_only: bool = False) -> Link:
         if self._opened is None:
-            options: dict[str, Any] = {"timeout": _CONNECT_TIMEOUT_S, "reset": _no_reset}
+            options: dict[str, Any] = {"connect": self._to_primary, "reset": _no_reset}
             if "target_session_attrs" not in parse_qs(urlsplit(self._url).query):
                 options["target_session_attrs"] = "read-write"
             pool = await asyncpg.create_pool(self._url, min_size=0, max_size=self.writers, **options)
@@ -224,12 +237,16 @@ class AsyncpgUrlDriver(Driver):
                 "The database URL is malformed. Write postgresql://user@host:port/name."
             ) from error
 
+    async def _to_primary(self, _: str, **options: Any) -> Any:
+        to_one = partial(asyncpg.connect, timeout=self._hosts.timeout_s, **options)
+        return await self._hosts.connect(to_one, *_CONNECT_ERRORS)
+
     async def close(self) -> None:
         opened, self._opened = self._opened, None
         if opened is not None:
             pool: Any = opened.source
             try:
-                await asyncio.wait_for(pool.close(), _CONNECT_TIMEOUT_S)
+                await asyncio.wait_for(pool.close(), _CLOSE_TIMEOUT_S)
             except TimeoutError:
                 pool.terminate()
 

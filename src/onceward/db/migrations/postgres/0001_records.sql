@@ -41,6 +41,9 @@ BEGIN
                     AND current_setting('dynamic_shared_memory_type') <> 'windows'
                 THEN set_config('client_connection_check_interval', '1000', true) END;
     END IF;
+    IF claim_timeout_ms <> 20000 THEN  -- other sessions can see a lock, but not a setting
+        PERFORM pg_advisory_xact_lock_shared('onceward_records'::regclass::oid::integer, claim_timeout_ms::integer);
+    END IF;
     IF current_setting('transaction_isolation') <> 'read committed' THEN
         LOCK TABLE onceward_turnstile IN ROW SHARE MODE;
     END IF;
@@ -63,6 +66,28 @@ BEGIN
     -- A later statement than the lock, so that its snapshot shows what the last holder committed.
     PERFORM FROM onceward_records WHERE scope = $1 AND operation = $2 AND idempotency_key = $3;
     RETURN CASE WHEN FOUND THEN 'recorded' ELSE 'free' END;
+END $$;
+
+-- Ends the session that holds a key, if it has sent nothing for its own claim_timeout. The idle timer misses
+-- a worker that froze in mid-statement or in mid-message, and its kernel goes on answering keepalives.
+CREATE FUNCTION onceward_evict_v1(text, text, text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    records oid := 'onceward_records'::regclass;
+    lock_id bigint := hashtextextended($1 || E'\n' || $2 || E'\n' || $3, records::bigint);
+    ended bigint;
+BEGIN
+    -- A commit that waits for the standby is not the worker's silence.
+    WITH held AS MATERIALIZED (SELECT * FROM pg_catalog.pg_locks WHERE locktype = 'advisory' AND granted)
+    SELECT count(pg_terminate_backend(a.pid)) INTO ended FROM pg_stat_get_activity(NULL) a
+    WHERE a.xact_start IS NOT NULL AND a.query_start < statement_timestamp() - interval '1 s'
+        AND a.datid = (SELECT oid FROM pg_catalog.pg_database WHERE datname = current_database())
+        AND a.wait_event IS DISTINCT FROM 'SyncRep'
+        AND statement_timestamp() - a.query_start > (
+            SELECT interval '1 ms'
+                * coalesce(max(objid::bigint) FILTER (WHERE objsubid = 2 AND classid = records), 20000)
+            FROM held WHERE pid = a.pid
+            HAVING bool_or(objsubid = 1 AND (classid::bigint << 32 | objid::bigint) = lock_id));
+EXCEPTION WHEN insufficient_privilege THEN  -- another role's session
 END $$;
 
 -- Holds each free key, and returns a row for each of the others.
@@ -91,6 +116,9 @@ BEGIN
                     AND r.idempotency_key = keys[i] AND r.expires_at_ms <= now_ms;
             END IF;
             state := NULL;
+        END IF;
+        IF state IS NULL AND verdict = 'busy' AND cardinality(keys) = 1 THEN
+            PERFORM onceward_evict_v1(scopes[i], operations[i], keys[i]);
         END IF;
         IF state IS NOT NULL OR verdict = 'busy' THEN
             item := i - 1;
