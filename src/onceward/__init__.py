@@ -21,6 +21,7 @@ from onceward.core.errors import (
 )
 from onceward.core.records import Answer, KeyInfo, Outcome
 from onceward.core.tokens import Preconditions
+from onceward.db.keys import StoredKey
 from onceward.db.migrate import Migrations
 
 __all__ = [
@@ -48,5 +49,6 @@ __all__ = [
     "ResultErased",
     "ResultNotStorable",
     "SetupError",
+    "StoredKey",
     "Unavailable",
 ]

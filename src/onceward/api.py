@@ -1,6 +1,6 @@
 """`Onceward` and `AsyncOnceward`: the public face of the operations, each of which is written once."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import timedelta
 from functools import partial
@@ -18,7 +18,7 @@ from onceward.core.settings import Duration, Options, Settings, count, milliseco
 from onceward.core.store import Store
 from onceward.core.tokens import Preconditions, check_secrets
 from onceward.core.transaction import Block, Transaction, current
-from onceward.db import upkeep
+from onceward.db import keys, upkeep
 from onceward.db.choose import driver_for
 from onceward.db.migrate import LIBRARY, Migrations, pending_statements
 from onceward.db.secrets import StoredSecrets
@@ -186,6 +186,21 @@ class AsyncOnceward(_Operations):
         """Remove every expired record now, in small batches. Writes do this as they go."""
         return await upkeep.purge(self._store, progress)
 
+    def list_keys(self, **search: Unpack[keys.Search]) -> AsyncIterator[keys.StoredKey]:
+        """The records that match `scope`, `operation`, `key` and `state`, read a slice at a time.
+
+        `values=True` also reads their answers. `progress` gets the number of records read so far.
+        """
+        return aiter(keys.KeyScan(self._store, search))
+
+    async def erase(self, *, scope: Any, operation: str, key: Any) -> bool:
+        """Remove a key's stored answer, if it has one. Until it expires, a repeat raises ResultErased."""
+        return await keys.erase(self._store, scope, operation, key)
+
+    async def erase_scope(self, scope: Any, *, progress: Callable[[int], object] | None = None) -> int:
+        """`erase` for each of a scope's completed keys, in small batches. Returns how many answers went."""
+        return await keys.erase_scope(self._store, scope, progress)
+
     async def close(self) -> None:
         """Close the connections opened for a URL. A pool or an engine stays its owner's to close."""
         await self._store.driver.close()
@@ -229,12 +244,18 @@ class Onceward(_Operations):
         """The protected request's connection. An error that leaves the block undoes the block's writes."""
         return BlockingContext(Block(self._current()))
 
+    def list_keys(self, **search: Unpack[keys.Search]) -> Iterator[keys.StoredKey]:
+        """As `AsyncOnceward.list_keys`."""
+        return iter(keys.KeyScan(self._store, search))
+
     run_batch = blocking(AsyncOnceward.run_batch)
     look_up = blocking(AsyncOnceward.look_up)
     preconditions = blocking(AsyncOnceward.preconditions)
     rotate_secret = blocking(AsyncOnceward.rotate_secret)
     migrate = blocking(AsyncOnceward.migrate)
     purge = blocking(AsyncOnceward.purge)
+    erase = blocking(AsyncOnceward.erase)
+    erase_scope = blocking(AsyncOnceward.erase_scope)
     close = blocking(AsyncOnceward.close)
 
     def __enter__(self) -> Self:

@@ -1,6 +1,7 @@
 """The `onceward` command. Modules here parse options and print; they hold no rules."""
 
 from importlib import import_module
+from typing import Any
 
 import click
 
@@ -9,6 +10,7 @@ _COMMANDS = {
     "serve": "serve",
     "tenants": "tenants",
     "migrate": "migrate",
+    "keys": "keys",
     "audit": "audit",
     "check": "check",
 }
@@ -23,6 +25,15 @@ class _LazyGroup(click.Group):
             return None
         command: click.Command = getattr(import_module(f"onceward.cli.{_COMMANDS[cmd_name]}"), cmd_name)
         return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """A bad option gets one line, without the usage above it."""
+        try:
+            return super().invoke(ctx)
+        except click.exceptions.NoArgsIsHelpError:
+            raise
+        except click.UsageError as error:
+            raise click.UsageError(" ".join(error.format_message().split())) from None
 
 
 @click.group(cls=_LazyGroup)

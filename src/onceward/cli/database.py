@@ -25,17 +25,25 @@ class Failure(click.ClickException):
     exit_code = 2
 
 
-def with_database(url: str, work: Callable[[AsyncOnceward], Awaitable[T]], *, must_exist: bool = False) -> T:
+def with_database(
+    url: str,
+    work: Callable[[AsyncOnceward], Awaitable[T]],
+    *,
+    must_exist: bool = False,
+    opener: Callable[[str], AsyncOnceward] = connect,
+) -> T:
     url = url.strip()
     if must_exist and url.lower().startswith("sqlite:///") and not Path(url[10:]).exists():
         raise Failure(f"There is no database at {url}. Name one with --db.")
 
     async def run() -> T:
-        async with connect(url) as once:
+        async with opener(url) as once:
             return await work(once)
 
     try:
         return asyncio.run(run())
+    except (click.ClickException, BrokenPipeError):
+        raise
     except InvalidRequest as error:
         raise Failure(str(error)) from None
     except Exception as error:

@@ -59,16 +59,17 @@ def _while_busy(step: Callable[[], object], timeout_ms: int) -> None:
             time.sleep(0.001)
 
 
-def _open(path: str, read_only: bool) -> _Connection:
+def _open(path: str, read_only: bool, as_found: bool) -> _Connection:
     try:
-        wait_s = _OPEN_TIMEOUT_MS / 1000 if read_only else _BUSY_WAIT_S
+        wait_s = _OPEN_TIMEOUT_MS / 1000 if read_only or as_found else _BUSY_WAIT_S
         raw = sqlite3.connect(
             path, wait_s, isolation_level=None, check_same_thread=False, factory=_Connection
         )
     except sqlite3.Error as error:
         raise Unavailable(f"Cannot open the SQLite database: {error}.") from error
     try:
-        _while_busy(lambda: raw.execute("PRAGMA journal_mode = WAL").fetchall(), _OPEN_TIMEOUT_MS)
+        if not as_found:
+            _while_busy(lambda: raw.execute("PRAGMA journal_mode = WAL").fetchall(), _OPEN_TIMEOUT_MS)
         _while_busy(lambda: raw.execute("PRAGMA synchronous = FULL"), _OPEN_TIMEOUT_MS)
         raw.execute("PRAGMA foreign_keys = ON")
         raw.execute(f"PRAGMA query_only = {read_only:d}")
@@ -184,7 +185,9 @@ class _AiosqliteLink(SqliteLink):
 class SqliteDriver(Driver):
     writers = 1
 
-    def __init__(self, path: str, readers: int, *, asynchronous: bool) -> None:
+    def __init__(self, path: str, readers: int, *, asynchronous: bool, as_found: bool = False) -> None:
+        """`as_found` leaves the file in the journal mode that its application chose."""
+        self._as_found = as_found
         self.dialect = Sqlite()
         self.source = self
         self.readers = readers
@@ -197,8 +200,8 @@ class SqliteDriver(Driver):
         if link := idle.take():
             return link
         if not self._asynchronous:
-            return SqliteLink(_open(self._path, read_only), idle, self._watchdog)
-        raw = await asyncio.to_thread(_open, self._path, read_only)
+            return SqliteLink(_open(self._path, read_only, self._as_found), idle, self._watchdog)
+        raw = await asyncio.to_thread(_open, self._path, read_only, self._as_found)
         connection = aiosqlite.Connection(lambda: raw, iter_chunk_size=64)
         connection._thread.daemon = True  # a program that never calls close() must still be able to exit
         link = _AiosqliteLink(raw, idle, self._watchdog)
