@@ -23,32 +23,59 @@ from onceward.core.records import Answer, KeyInfo, Outcome
 from onceward.core.tokens import Preconditions
 from onceward.db.keys import StoredKey
 from onceward.db.migrate import Migrations
+from onceward.hops.events import (
+    Delivery,
+    Event,
+    EventInfo,
+    OutboxStats,
+    SendFailed,
+    UnknownEvent,
+    UnsafeResend,
+)
+from onceward.hops.inbox import AsyncConsumer, Consumer, InvalidMessage, Message
+from onceward.hops.outbox import AsyncOutbox, Outbox
+from onceward.hops.relay import AsyncRelay, Relay
 
 __all__ = [
     "Answer",
     "AsyncBatcher",
+    "AsyncConsumer",
     "AsyncOnceward",
+    "AsyncOutbox",
+    "AsyncRelay",
     "Batcher",
+    "Consumer",
+    "Delivery",
+    "Event",
+    "EventInfo",
     "InFlight",
     "InvalidKey",
+    "InvalidMessage",
     "InvalidRequest",
     "Item",
     "KeyInfo",
     "KeyReused",
+    "Message",
     "Migrations",
     "MissingKey",
     "Onceward",
     "OncewardError",
+    "Outbox",
+    "OutboxStats",
     "Outcome",
     "OutcomeUnknown",
     "PreconditionFailed",
     "PreconditionRequired",
     "Preconditions",
+    "Relay",
     "ReplayForbidden",
     "RequestTooLarge",
     "ResultErased",
     "ResultNotStorable",
+    "SendFailed",
     "SetupError",
     "StoredKey",
     "Unavailable",
+    "UnknownEvent",
+    "UnsafeResend",
 ]

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self, TypeVar, Unpack
 
 from onceward.core import batch, protocol
@@ -22,6 +22,8 @@ from onceward.db import keys, upkeep
 from onceward.db.choose import driver_for
 from onceward.db.migrate import LIBRARY, Migrations, pending_statements
 from onceward.db.secrets import StoredSecrets
+from onceward.hops.inbox import AsyncConsumer, Consumer
+from onceward.hops.outbox import AsyncOutbox, Outbox
 
 T = TypeVar("T")
 
@@ -144,6 +146,20 @@ class AsyncOnceward(_Operations):
         """Gathers the items of concurrent callers into batches for `work`, as `run_batch` takes it."""
         return AsyncBatcher(self._gatherer(work, max_items, timeout))
 
+    def consumer(
+        self, name: str, *, retention: Duration, batch: bool = False
+    ) -> Callable[[Callable[[Any, Any], Any]], AsyncConsumer]:
+        """Decorates `handler(conn, message)`, or with `batch`, `handler(conn, messages)`.
+
+        `name` is part of each record, and `retention` must outlast the broker's latest redelivery.
+        """
+        return lambda handler: AsyncConsumer(self._store, handler, name, retention, batch)
+
+    @cached_property
+    def outbox(self) -> AsyncOutbox:
+        """Events that commit with their effect, and the relays that send them."""
+        return AsyncOutbox(self._store)
+
     async def atomic(
         self, work: Callable[[Any], Awaitable[T]], *, read_only: bool = False, scope: Any = None
     ) -> T:
@@ -234,6 +250,20 @@ class Onceward(_Operations):
     def batcher(self, work: BatchWork, *, max_items: int = 256, timeout: Duration = 30) -> Batcher:
         """Gathers the items of concurrent threads into batches for `work`, as `run_batch` takes it."""
         return Batcher(self._gatherer(work, max_items, timeout))
+
+    def consumer(
+        self, name: str, *, retention: Duration, batch: bool = False
+    ) -> Callable[[Callable[[Any, Any], Any]], Consumer]:
+        """Decorates `handler(conn, message)`, or with `batch`, `handler(conn, messages)`.
+
+        `name` is part of each record, and `retention` must outlast the broker's latest redelivery.
+        """
+        return lambda handler: Consumer(self._store, handler, name, retention, batch)
+
+    @cached_property
+    def outbox(self) -> Outbox:
+        """Events that commit with their effect, and the relays that send them."""
+        return Outbox(self._store)
 
     def atomic(self, work: Callable[[Any], T], *, read_only: bool = False, scope: Any = None) -> T:
         """A transaction with the retries and errors of `run`, and no key. `read_only` reads one snapshot."""
