@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onceward.core.errors import InvalidKey, SetupError
-from onceward.core.keys import check_key, check_name, parse_key, quote, unquote
+from onceward.core.keys import check_key, check_name, parse_key, quote, split_joined, unquote
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=500)
 
@@ -118,3 +118,27 @@ def test_any_header_gives_a_storable_key_or_invalid_key(values):
     assert 1 <= len(key) <= 255
     assert all(" " <= character <= "~" for character in key)
     assert all(parse_key([value]) == key for value in values)
+
+
+@pytest.mark.parametrize(
+    ("joined", "values"),
+    [(None, []), ("a", ["a"]), ("a,b", ["a", "b"]), ('"a,b", "a,b"', ['"a,b"', ' "a,b"']), (",a", ["", "a"])],
+)
+def test_headers_that_a_wsgi_server_joined(joined, values):
+    assert split_joined(joined) == values
+
+
+@seeded
+@given(st.text(alphabet='a,"\\ \t'))
+def test_splitting_loses_nothing(joined):
+    assert ",".join(split_joined(joined)) == joined
+
+
+def test_an_enum_is_stored_by_its_value():
+    assert check_name("scope", enum.IntEnum("Tenant", {"ACME": 7}).ACME) == "7"
+
+
+def test_an_operation_has_at_most_128_characters():
+    assert check_name("operation", "o" * 128)
+    with pytest.raises(SetupError, match="128"):
+        check_name("operation", "o" * 129)

@@ -13,7 +13,7 @@ _MAX_NAME_CHARACTERS = {"scope": 255, "operation": 128}
 # RFC 9651 section 3.3.3: printable ASCII, in which only the quote and the backslash are escaped.
 _QUOTED = re.compile(r'"((?:[ !#-\[\]-~]|\\["\\])*+)"')
 _ESCAPE = re.compile(r"\\(.)")
-_LIST_MEMBER = re.compile(r'(?:^|,)((?:[ \t]*+"(?:[^"\\]|\\.)*+")?+[^,]*+)')
+_LIST_MEMBER = re.compile(r',((?:[ \t]*+"(?:[^"\\]|\\.)*+")?+[^,]*+)')
 
 
 def unquote(value: str) -> str | None:
@@ -32,7 +32,7 @@ def quote(key: str) -> str:
 
 def split_joined(value: str | None) -> list[str]:
     """The headers behind a value from a WSGI server, which joins repeated ones with commas."""
-    return [] if value is None else _LIST_MEMBER.findall("," + value if value.startswith(",") else value)
+    return [] if value is None else _LIST_MEMBER.findall("," + value)
 
 
 def parse_key(values: Sequence[str]) -> str | None:

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Generator, Sequence
 from functools import partial
-from functools import partial
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
@@ -108,7 +107,7 @@ class AsyncpgLink(Link):
     async def release(self) -> None:
         self._raw._top_xact = None
         if self.connection._con is not None:
-            # As pool.release(), without the task that shields it. If cancelled, the holder closes the connection.
+            # pool.release() without its shielding task. If cancelled, the holder closes the connection.
             self._raw._on_release()
             await self.connection._holder.release(None)
 

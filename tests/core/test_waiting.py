@@ -1,0 +1,75 @@
+import asyncio
+import time
+
+import pytest
+
+from onceward import Unavailable
+from onceward.core.deadlines import Deadlines
+from onceward.core.gate import FairQueue, Gate
+from onceward.core.runner import ASYNC
+
+
+def test_scopes_take_turns():
+    queue = FairQueue(10)
+    for entry in ["a1", "a2", "a3", "b1", "c1", "b2"]:
+        assert queue.push(entry[0], entry) is None
+    assert [queue.pop() for _ in range(6)] == ["a1", "b1", "c1", "a2", "b2", "a3"]
+
+
+def test_a_full_queue_refuses_the_scope_that_filled_it():
+    queue = FairQueue(3)
+    assert [queue.push("flood", number) for number in range(5)] == [None, None, None, 3, 4]
+    assert queue.push("quiet", "welcome") == 2
+    assert [queue.pop() for _ in range(queue.size)] == [0, "welcome", 1]
+
+
+async def test_a_waiter_that_leaves_gives_up_no_place():
+    gate = Gate(places=1, max_queue=5, timeout_s=60)
+    await gate.enter(ASYNC, "a")
+    early, late, patient = (asyncio.create_task(gate.enter(ASYNC, "a")) for _ in range(3))
+    await asyncio.sleep(0)
+    early.cancel()
+    await asyncio.sleep(0)
+    gate.leave()
+    late.cancel()  # admitted, but not yet woken
+    await asyncio.wait_for(patient, 30)
+    assert early.cancelled() and late.cancelled()
+
+
+async def test_a_wait_for_a_place_ends():
+    gate = Gate(places=1, max_queue=5, timeout_s=0.02)
+    await gate.enter(ASYNC, "a")
+    with pytest.raises(Unavailable):
+        await gate.enter(ASYNC, "b")
+
+
+async def test_a_limit_expires_after_its_time_and_inside_a_longer_one():
+    started = time.monotonic()
+    async with ASYNC.limit(60):
+        with pytest.raises(TimeoutError):
+            async with ASYNC.limit(0.05):
+                await asyncio.sleep(60)
+    assert time.monotonic() - started >= 0.05
+    assert not asyncio.current_task().cancelling()
+    assert not Deadlines.running().alarms
+
+
+async def test_a_limit_that_was_met_cancels_nothing_and_leaves_the_others_running():
+    with pytest.raises(TimeoutError):
+        async with ASYNC.limit(0.2):
+            async with ASYNC.limit(0.01):
+                pass
+            await asyncio.sleep(60)
+
+
+async def test_a_limit_does_not_swallow_a_cancellation():
+    async def cancelled_as_it_expires():
+        async with ASYNC.limit(0.01):
+            try:
+                await asyncio.sleep(60)
+            finally:
+                asyncio.current_task().cancel()
+
+    task = asyncio.create_task(cancelled_as_it_expires())
+    await asyncio.wait([task])
+    assert task.cancelled()
