@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import click
@@ -24,22 +25,24 @@ application_db = option(
 )
 
 
-def with_application(url: str, work: Callable[[AsyncOnceward], Awaitable[T]]) -> T:
+def with_application(
+    url: str, work: Callable[[AsyncOnceward], Awaitable[T]], *, must_exist: bool = True, **options: Any
+) -> T:
     url = url.strip()
     if scheme := _SCHEME.match(url):
         name = {"sqlite": "sqlite", "mysql": "mysql", "mariadb": "mysql"}.get(scheme[1].lower(), "postgresql")
         url = f"{name}://{url[scheme.end() :]}"
-    return with_database(url, work, must_exist=True, opener=_open)
+    return with_database(url, work, must_exist=must_exist, opener=partial(_open, **options))
 
 
-def _open(url: str) -> AsyncOnceward:
-    if url.startswith("sqlite:///"):
+def _open(url: str, **options: Any) -> AsyncOnceward:
+    if url.startswith("sqlite:///") and url[10:] not in ("", ":memory:"):
         from onceward.db.drivers.sqlite import SqliteDriver
 
-        return AsyncOnceward(SqliteDriver(url[10:], 1, asynchronous=True, as_found=True))
+        return AsyncOnceward(SqliteDriver(url[10:], 1, asynchronous=True, as_found=True), **options)
     if not _SCHEME.match(url):
         raise SetupError("The URL must start with sqlite:///, postgresql:// or mysql://.")
-    return AsyncOnceward(url, pool_size=1)
+    return AsyncOnceward(url, **options)
 
 
 class Name(click.types.StringParamType):

@@ -77,7 +77,8 @@ class IndexClaim(Postgres):
 
     async def _start(self, link: Link, mode: Mode) -> None:
         """PostgreSQL finds conflicts by index page, so work that keeps meeting them needs to run alone."""
-        mode, link.has_base_savepoint = mode._replace(savepoint=False), False
+        mode = mode._replace(savepoint=False)
+        link.has_base_savepoint = link.restartable = False  # a try of the other claim may have set them
         await link.begin(mode)
         if mode.alone and self._engine.locks_tables and not await self._keep_others_out(link):
             await link.rollback()

@@ -9,7 +9,7 @@ from importlib.resources.abc import Traversable
 from onceward.core.errors import SetupError
 from onceward.core.ports import Dialect, Link
 
-_FILE_NAME = re.compile(r"(\d+)_\w+\.sql")
+_FILE_NAME = re.compile(r"([0-9]{1,9})_\w+\.sql", re.IGNORECASE)
 _END_OF_STATEMENT = re.compile(r";[ \t]*\n(?:[ \t]*\n|\Z)")
 
 
@@ -25,22 +25,29 @@ class Migrations:
             raise SetupError("A component's name is 1 to 64 lower-case letters, digits and underscores.")
 
     def versions(self, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
-        folder = self.folder / dialect.name
-        if not folder.is_dir():
-            raise SetupError(f"The {self.component} tables are not available on {dialect.name}.")
-        named = ((_FILE_NAME.fullmatch(file.name), file) for file in folder.iterdir())
-        for version, file in sorted(
-            ((int(name[1]), file) for name, file in named if name), key=lambda v: v[0]
-        ):
-            statements = [
-                sql.strip() for sql in _END_OF_STATEMENT.split(file.read_text("utf-8")) if sql.strip()
-            ]
+        for version, file in sorted(self._files(dialect.name).items()):
+            parts = _END_OF_STATEMENT.split(file.read_text("utf-8-sig"))
+            statements = [sql.strip() for sql in parts if sql.strip()]
             if self is LIBRARY:  # an application's own SQL is sent as it stands
                 statements = list(filter(None, map(dialect.respell, statements)))
             yield (
                 version,
                 [*statements, f"INSERT INTO onceward_migrations VALUES ('{self.component}', {version})"],
             )
+
+    def _files(self, dialect: str) -> dict[int, Traversable]:
+        folder = self.folder / dialect
+        if not folder.is_dir():
+            raise SetupError(f"The {self.component} tables are not available on {dialect}.")
+        found: dict[int, Traversable] = {}
+        for file in folder.iterdir():
+            if file.name.startswith(".") or not file.name.lower().endswith(".sql"):
+                continue
+            if not (name := _FILE_NAME.fullmatch(file.name)):
+                raise SetupError(f"The migration {file.name} needs a name like 0001_orders.sql.")
+            if (other := found.setdefault(int(name[1]), file)) is not file:
+                raise SetupError(f"The migrations {other.name} and {file.name} have the same number.")
+        return found
 
 
 LIBRARY = Migrations("onceward", files("onceward.db") / "migrations")
