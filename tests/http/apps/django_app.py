@@ -1,4 +1,4 @@
-"""Django with function, async or REST framework views, as VIEWS says. A handler's transaction is `atomic()`."""
+"""Django with function, async or REST framework views, as VIEWS says."""
 
 import contextlib
 import functools

@@ -62,7 +62,7 @@ def _require_usable(transaction: Transaction, link: DjangoLink, ends: bool) -> N
         link.refusal = ended_early()
         raise link.refusal
     # In autocommit, code may catch an IntegrityError and carry on. So it may here, if it has nothing to lose.
-    if link.mimics_autocommit and not (link.connection.savepoint_ids or transaction.blocks) and link.failed():
+    if link.mimics_autocommit and link.outside_blocks() and not transaction.blocks and link.failed():
         run_sync(link.recover())
 
 

@@ -44,6 +44,7 @@ class DjangoLink(Link):
     """A transaction of its own, on this thread's connection."""
 
     revocable = True  # the connection is the thread's, and was never ours to withhold
+    autocommits = True
 
     def __init__(self, wrapper: Any, other_databases: Collection[str] = ()) -> None:
         self.connection = wrapper
@@ -57,7 +58,11 @@ class DjangoLink(Link):
         self._hooks = _Hooks(wrapper)
         self._first_hook = len(wrapper.run_on_commit)
         self._hooks_at: dict[str, int] = {}  # by savepoint
+        self._depth = len(wrapper.savepoint_ids)
         self._open = False
+
+    def outside_blocks(self) -> bool:
+        return len(self.connection.savepoint_ids) == self._depth
 
     def new_hooks(self) -> list[Hook]:
         return self._hooks
@@ -197,6 +202,9 @@ class DjangoLink(Link):
 
 class TestCaseLink(DjangoLink):
     """Under `TestCase` nothing really commits, so a savepoint plays the transaction's part."""
+
+    autocommits = False
+    needs_this_thread = True  # no other connection sees the test's rows
 
     async def begin(self, mode: Mode) -> None:
         self.connection.validate_no_broken_transaction()

@@ -137,7 +137,7 @@ class Call:
         return response
 
     async def _keep_or_undo(self, transaction: Transaction, link: DjangoLink) -> Any:
-        """As under ATOMIC_REQUESTS, a returned response keeps the view's writes and a raised error does not."""
+        """As under ATOMIC_REQUESTS, a response keeps the view's writes and a raised error does not."""
         try:
             with nullcontext() if link.connection.atomic_blocks else sharing_base_savepoint(link):
                 response = self._run_handler()

@@ -74,8 +74,12 @@ def get_onceward(using: str | None = None) -> Onceward:
     return _instances[alias]
 
 
+def library_options() -> Any:
+    return {name: value for name, value in setting().items() if name in Options.__annotations__}
+
+
 def _make(alias: str) -> Onceward:
-    options: Any = {name: value for name, value in setting().items() if name in Options.__annotations__}
+    options = library_options()
     others = _aliases(setting().get("other_databases", ()))
     driver = DjangoDriver(_known(alias), Settings.of(**options), others)
     once = Onceward(driver, **options)

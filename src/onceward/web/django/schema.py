@@ -16,6 +16,7 @@ from onceward.core.settings import Settings
 from onceward.db.dialects import dialect_named
 from onceward.db.drivers.django_links import DjangoLink
 from onceward.db.migrate import LIBRARY, pending_statements
+from onceward.web.django.config import library_options
 
 LABEL = "onceward"
 
@@ -40,15 +41,24 @@ class ApplyVersion(Operation):
         connection = schema_editor.connection
         if not holds_tables(connection):
             return
-        if not schema_editor.collect_sql and self.version in applied_versions(connection):
-            return
         dialect = _dialect(connection)
+        if schema_editor.collect_sql:
+            self._execute(schema_editor, dialect)
+            return
+        connection.ensure_connection()
+        link = DjangoLink(connection)
+        try:
+            run_sync(dialect.prepare_migration(link))
+            if self.version not in applied_versions(connection):
+                self._execute(schema_editor, dialect)
+                run_sync(dialect.seed(link))
+        finally:
+            run_sync(dialect.finish_migration(link))
+
+    def _execute(self, schema_editor: Any, dialect: Dialect) -> None:
         first = [dialect.queries("migrations")["create"]] if self.version == 1 else []
-        statements = [*first, *dict(LIBRARY.versions(dialect))[self.version]]
-        for statement in filter(None, map(dialect.respell, statements)):
+        for statement in [*first, *dict(LIBRARY.versions(dialect))[self.version]]:
             schema_editor.execute(statement, None)
-        if not schema_editor.collect_sql:
-            run_sync(dialect.seed(DjangoLink(connection)))
 
     def database_backwards(self, app_label: str, schema_editor: Any, from_state: Any, to_state: Any) -> None:
         """The tables stay: without their keys, every retry would take effect again."""
@@ -59,7 +69,7 @@ def holds_tables(connection: Any) -> bool:
 
 
 def _dialect(connection: Any) -> Dialect:
-    return dialect_named(connection.vendor, Settings.of())
+    return dialect_named(connection.vendor, Settings.of(**library_options()))
 
 
 def applied_versions(connection: Any) -> set[int]:
