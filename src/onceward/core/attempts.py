@@ -105,6 +105,8 @@ class Attempts:
         mode = self._mode._replace(expects_record=True) if expects_record else self._mode
         self._allow(self._claim_limit_s())
         found = await self.transaction.claim(mode, claims)
+        if self._link:
+            self._link.start(self.transaction)
         self._allow(math.inf)
         self._unconfirmed = self._mode.read_only or any(each and each.unconfirmed for each in found)
         return found

@@ -168,6 +168,8 @@ class Exchange:
 
     async def _settle(self, answer: Answer, transaction: Transaction | None, handled: bool) -> bool:
         try:
+            if transaction and not transaction.fault and 400 <= answer.status < 500:
+                await self._runner.io(transaction.link.conclude(refused=True))
             recorded = await self._is_recorded(answer, transaction, handled)
             result = self._encode(answer) if recorded and self._keyed else b""
         except Exception as error:

@@ -93,6 +93,16 @@ class Link(ABC):
         """If `commit_is_next`, a link may send this with the commit, which then raises its errors."""
         await self.execute(sql, params)
 
+    def start(self, transaction: Any) -> None:  # noqa: B027
+        """The claim is made, and the application may now use `transaction`."""
+
+    async def lend(self) -> Any:
+        """The connection for work or a block that is about to begin."""
+        return self.connection
+
+    async def conclude(self, *, refused: bool = False) -> None:  # noqa: B027
+        """The work is over: settle what its sessions left open, or raise. `refused` says it gave a 4xx."""
+
     @abstractmethod
     async def commit(self) -> None:
         """Raises OutcomeUnknown if the server did not wait for its synchronous standby."""
@@ -197,6 +207,12 @@ class Driver(ABC):
     @abstractmethod
     async def connect(self, *, read_only: bool = False) -> Link:
         """Raises Unavailable if no connection can be had."""
+
+    def watch_earlier_work(self) -> None:  # noqa: B027
+        """At set-up, for a sync framework that uses the database before the claim. See `set_aside`."""
+
+    def set_aside(self) -> None:  # noqa: B027
+        """Just before the claim: make the connections that this thread holds join the coming transaction."""
 
     async def close(self) -> None:  # noqa: B027
         """Close what the driver opened itself."""

@@ -177,7 +177,7 @@ async def call_inside(attempts: Attempts, work: Work) -> Any:
     transaction.touch()
     outside = CURRENT.set(transaction)
     try:
-        return await work(transaction.link.connection)
+        return await work(await transaction.link.lend())
     finally:
         CURRENT.reset(outside)
 

@@ -135,6 +135,8 @@ class Transaction:
         """Write the records and commit."""
         if self.link.broken():
             raise ConnectionError("The transaction's connection is gone.")
+        if not isinstance(self, NestedTransaction):
+            await self.link.conclude()
         if not self.link.in_transaction() or await self._ended():
             raise ended_early()
         try:
@@ -210,7 +212,7 @@ class Block:
             transaction.blocks.remove(self)
             raise
         _INNERMOST_BLOCK.set(self)
-        return transaction.link.connection
+        return await transaction.link.lend()
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         transaction = self._transaction
