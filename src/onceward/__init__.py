@@ -35,6 +35,8 @@ from onceward.hops.events import (
 from onceward.hops.inbox import AsyncConsumer, Consumer, InvalidMessage, Message
 from onceward.hops.outbox import AsyncOutbox, Outbox
 from onceward.hops.relay import AsyncRelay, Relay
+from onceward.hops.steps import AsyncSteps, Steps
+from onceward.hops.unfinished import Unfinished
 
 __all__ = [
     "Answer",
@@ -43,6 +45,7 @@ __all__ = [
     "AsyncOnceward",
     "AsyncOutbox",
     "AsyncRelay",
+    "AsyncSteps",
     "Batcher",
     "Consumer",
     "Delivery",
@@ -74,8 +77,10 @@ __all__ = [
     "ResultNotStorable",
     "SendFailed",
     "SetupError",
+    "Steps",
     "StoredKey",
     "Unavailable",
+    "Unfinished",
     "UnknownEvent",
     "UnsafeResend",
 ]

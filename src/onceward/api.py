@@ -15,6 +15,7 @@ from onceward.core.keys import check_key, check_name
 from onceward.core.records import Claim, KeyInfo, Outcome, describe
 from onceward.core.runner import ASYNC, SYNC, BlockingContext, Runner, blocking, run_sync
 from onceward.core.settings import Duration, Options, Settings, count, milliseconds, seconds
+from onceward.core.signals import COUNTERS
 from onceward.core.store import Store
 from onceward.core.tokens import Preconditions, check_secrets
 from onceward.core.transaction import Block, Transaction, current
@@ -22,8 +23,14 @@ from onceward.db import keys, upkeep
 from onceward.db.choose import driver_for
 from onceward.db.migrate import LIBRARY, Migrations, pending_statements
 from onceward.db.secrets import StoredSecrets
+from onceward.hops import unfinished as reconciling
+from onceward.hops.completer import Completer, complete
+from onceward.hops.gauges import read_gauges
 from onceward.hops.inbox import AsyncConsumer, Consumer
+from onceward.hops.operations import AsyncOperation, Definition, Operation
 from onceward.hops.outbox import AsyncOutbox, Outbox
+from onceward.hops.steps import AsyncSteps, Steps
+from onceward.hops.unfinished import Unfinished, Verdict
 
 T = TypeVar("T")
 
@@ -40,11 +47,17 @@ class _Operations:
             driver_for(db, settings, asynchronous=self._runner is ASYNC), settings, self._runner
         )
         self._stored_secrets = StoredSecrets(self._store)
+        self._definitions: dict[str, Definition] = {}
 
     @property
     def dialect(self) -> str:
         """ "sqlite", "postgres" or "mysql"."""
         return self._store.dialect.name
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How often each thing has happened in this process: runs, replays, mismatches and so on."""
+        return {name: self._store.counts[name] for name in COUNTERS}
 
     def migration_sql(self, *more: Migrations) -> str:
         """What `migrate` would run on an empty database."""
@@ -184,6 +197,38 @@ class AsyncOnceward(_Operations):
             await attempts.close()
         return record and describe(record)
 
+    def steps(
+        self, name: str, *, lease: Duration = 30, retention: Duration | None = None, max_runs: int = 20
+    ) -> Callable[[Callable[[AsyncSteps, Any], Awaitable[T]]], AsyncOperation[T]]:
+        """Decorates `function(op, payload)`, which calls someone else. `lease` must outlast any one step."""
+        definition = Definition(self._store, name, lease, retention, max_runs)
+        return lambda function: AsyncOperation(definition.register(function, self._definitions))
+
+    async def complete(self, *, limit: int = 100) -> int:
+        """Resume abandoned operations, up to `limit` for each steps function. Gives how many finished."""
+        return await complete(self._store, self._definitions, limit)
+
+    def completer(self, *, interval: Duration = 1, workers: int = 4) -> AbstractAsyncContextManager[None]:
+        """Keeps calling `complete` in the background, while its block lasts."""
+        return Completer(self._store, self._definitions, interval, workers)
+
+    async def unfinished(
+        self,
+        *,
+        parked: bool = False,
+        scope: Any = None,
+        operation: str | None = None,
+        key: Any = None,
+        after: Unfinished | None = None,
+        limit: int = 100,
+    ) -> list[Unfinished]:
+        """Steps and external routes that have no result yet, or only the parked ones, in order of key."""
+        return await reconciling.unfinished(self._store, parked, scope, operation, key, after, limit)
+
+    async def resolve(self, parked: Unfinished, verdict: Verdict, value: Any = None) -> None:
+        """Say that its call was "done", giving `value`, or "not-done"; or "resume" it, or "close" it."""
+        await reconciling.resolve(self._store, parked, verdict, value)
+
     async def preconditions(self) -> Preconditions:
         """Makes and checks tokens and ETags. Ask each time, so that a rotation is noticed; it is cached."""
         return self._given_secrets or await self._stored_secrets.preconditions()
@@ -216,6 +261,10 @@ class AsyncOnceward(_Operations):
     async def erase_scope(self, scope: Any, *, progress: Callable[[int], object] | None = None) -> int:
         """`erase` for each of a scope's completed keys, in small batches. Returns how many answers went."""
         return await keys.erase_scope(self._store, scope, progress)
+
+    async def gauges(self) -> dict[str, float]:
+        """Parked work, and the lag of the outbox and of purging, for the whole database."""
+        return await read_gauges(self._store)
 
     async def close(self) -> None:
         """Close the connections opened for a URL. A pool or an engine stays its owner's to close."""
@@ -278,6 +327,20 @@ class Onceward(_Operations):
         """As `AsyncOnceward.list_keys`."""
         return iter(keys.KeyScan(self._store, search))
 
+    def steps(
+        self, name: str, *, lease: Duration = 30, retention: Duration | None = None, max_runs: int = 20
+    ) -> Callable[[Callable[[Steps, Any], T]], Operation[T]]:
+        """Decorates `function(op, payload)`, which calls someone else. `lease` must outlast any one step."""
+        definition = Definition(self._store, name, lease, retention, max_runs)
+        return lambda function: Operation(definition.register(function, self._definitions))
+
+    def completer(self, *, interval: Duration = 1, workers: int = 4) -> AbstractContextManager[None]:
+        """Keeps calling `complete` in background threads, while its block lasts."""
+        return BlockingContext(Completer(self._store, self._definitions, interval, workers))
+
+    complete = blocking(AsyncOnceward.complete)
+    unfinished = blocking(AsyncOnceward.unfinished)
+    resolve = blocking(AsyncOnceward.resolve)
     run_batch = blocking(AsyncOnceward.run_batch)
     look_up = blocking(AsyncOnceward.look_up)
     preconditions = blocking(AsyncOnceward.preconditions)
@@ -286,6 +349,7 @@ class Onceward(_Operations):
     purge = blocking(AsyncOnceward.purge)
     erase = blocking(AsyncOnceward.erase)
     erase_scope = blocking(AsyncOnceward.erase_scope)
+    gauges = blocking(AsyncOnceward.gauges)
     close = blocking(AsyncOnceward.close)
 
     def __enter__(self) -> Self:

@@ -41,6 +41,7 @@ class RouteOptions(TypedDict, total=False):
     required: bool
     retention: Duration
     wait: Duration
+    lease: Duration  # with effects="external": how long a handler may take before its key is parked
     operation: str
     exclude: Sequence[str]
     recorded_statuses: Collection[int]
@@ -54,6 +55,7 @@ class Route:
     required: bool
     retention_ms: int
     wait_s: float
+    lease_ms: int
     operation: str
     exclude: tuple[str, ...]
     recorded_statuses: frozenset[int]
@@ -77,6 +79,7 @@ class Route:
             required=options.get("required", True),
             retention_ms=settings.retention_ms if retention is None else milliseconds("retention", retention),
             wait_s=seconds("wait", options.get("wait", settings.wait_s), least_s=0),
+            lease_ms=milliseconds("lease", options.get("lease", settings.claim_timeout_ms / 1000)),
             operation=check_name("operation", options.get("operation", HTTP_OPERATION)),
             exclude=tuple(exclude),
             recorded_statuses=frozenset(options.get("recorded_statuses", RECORDED_STATUSES)),
@@ -125,7 +128,7 @@ def problem_answer(error: OncewardError) -> Answer:
 
 def stream_refused() -> ResultNotStorable:
     return ResultNotStorable(
-        "A streamed response cannot be recorded, so the work was rolled back. Return the whole body at once."
+        "A streamed response cannot be recorded, so any transaction was rolled back. Return it all at once."
     )
 
 

@@ -121,6 +121,6 @@ def decode_result(result: bytes) -> Any:
 
 def too_large(max_bytes: int) -> ResultNotStorable:
     return ResultNotStorable(
-        f"The answer is over {max_bytes} bytes, too large to record, so the work was rolled back. "
+        f"The answer is over {max_bytes} bytes, too large to record, so any transaction was rolled back. "
         "Return less, or raise max_result_bytes."
     )
