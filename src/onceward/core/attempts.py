@@ -20,6 +20,7 @@ from onceward.core.gate import Gate
 from onceward.core.ports import Fault, Link, Mode
 from onceward.core.records import Claim, Record
 from onceward.core.runner import Runner
+from onceward.core.signals import Ending, Trace
 from onceward.core.store import PURGE_BATCH_ROWS, Store
 from onceward.core.transaction import (
     CLEANUP_TIMEOUT_S,
@@ -54,6 +55,7 @@ class Attempts:
     """
 
     transaction: Transaction
+    _trace: Trace | None = None
 
     def __init__(
         self, store: Store, runner: Runner, scope: str, mode: Mode, connect: Connect | None = None
@@ -70,9 +72,15 @@ class Attempts:
     async def begin(self, claims: Sequence[Claim], *, expects_record: bool = False) -> list[Record | None]:
         started_s = time.monotonic()
         while True:
+            if self.store.start_trace:
+                self._trace = self.store.start_trace()
             if self.outer is None and self._connect is None:
                 gate = self.store.read_gate if self._mode.read_only else self.store.write_gate
-                await gate.enter(self.runner, self._scope)
+                try:
+                    await gate.enter(self.runner, self._scope)
+                except Unavailable:
+                    self.store.counts["overloads"] += 1
+                    raise
                 self._gate = gate
             try:
                 async with self.runner.limit(self._claim_limit_s() + _GRACE_S):
@@ -108,6 +116,8 @@ class Attempts:
         if self._link:
             self._link.start(self.transaction)
         self._allow(math.inf)
+        if self._trace:
+            self._trace.claimed(claims, found)
         self._unconfirmed = self._mode.read_only or any(each and each.unconfirmed for each in found)
         return found
 
@@ -117,6 +127,8 @@ class Attempts:
         async with self.runner.limit(self._claim_limit_s() + _GRACE_S):
             record = await self.runner.io(self.transaction.claim_late(claim))
         self._allow(math.inf)
+        if self._trace:
+            self._trace.claimed((claim,), (record,))
         self._unconfirmed = record is not None and record.unconfirmed
         return record
 
@@ -145,9 +157,11 @@ class Attempts:
                 await self.runner.io(self._commit(results))
         except Exception as error:
             if self._committed:  # only the housekeeping after it failed
+                self._end_trace("committed")
                 log.warning("Purging expired records failed: %s", type(error).__name__)
                 await self._end(discard=True)
             elif isinstance(error, TimeoutError | OutcomeUnknown):
+                self._end_trace("unknown" if transaction.commit_sent else "rolled-back")
                 await self._end(discard=True)
                 if not transaction.commit_sent:
                     raise _unreachable() from error
@@ -158,6 +172,7 @@ class Attempts:
             else:
                 raise
         self._leave_gate()
+        self._end_trace("committed")
         await self._run_hooks(transaction)
         return True
 
@@ -217,6 +232,7 @@ class Attempts:
             await self._end(discard=True)
             raise _unreachable() from error
         self._leave_gate()
+        self._end_trace("nothing-to-do")
 
     async def _finish(self) -> None:
         self.transaction.phase, self._active = Phase.ANSWERED, False
@@ -241,7 +257,7 @@ class Attempts:
         return found
 
     async def close(self) -> None:
-        if self._active or self._link or self._gate:
+        if self._active or self._link or self._gate or self._trace:
             await self._end()
 
     def _fault(self, error: Exception | None) -> Fault | None:
@@ -257,7 +273,13 @@ class Attempts:
         self._failures += 1
         return self.outer is None and self._failures < self.store.settings.max_attempts
 
+    def _end_trace(self, ending: Ending) -> None:
+        if self._trace:
+            self._trace.end(ending)
+            self._trace = None
+
     async def _end(self, *, discard: bool = False) -> None:
+        self._end_trace("rolled-back")
         if self._active:
             self.transaction.phase = Phase.ABANDONED
         if self.outer is not None:
@@ -329,7 +351,9 @@ def _explain(fault: Fault | None, ours: bool) -> OncewardError | None:
     if fault is Fault.FORBIDDEN:
         return ended_early()
     if ours and fault is Fault.NO_SCHEMA:
-        return SetupError("Onceward's tables are missing. Call once.migrate(), or run `onceward migrate`.")
+        return SetupError(
+            "Onceward's tables are missing. Call once.migrate(), or run `onceward migrate --library`."
+        )
     if ours and fault is Fault.ABORTED:
         return SetupError(
             "The protected work caught a database error and went on, but the database had already failed "
