@@ -67,6 +67,7 @@ class Gatherer:
         with self._lock:
             if refused := self._waiting.push(waiter.scope, waiter):
                 refused.settle(overloaded())
+                self._store.counts["overloads"] += 1
             idle, self._running = not self._running, True
         if idle:
             self._runner.spawn(self._run_batches())

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from onceward.core.flights import Flights
@@ -10,6 +10,7 @@ from onceward.core.gate import Gate
 from onceward.core.ports import Driver, Fault, Mode
 from onceward.core.runner import ASYNC, SYNC, Runner, ThreadedRunner
 from onceward.core.settings import Settings
+from onceward.core.signals import Trace
 
 PURGE_BATCH_ROWS = 1000
 _PURGE_INTERVAL_S = 1.0
@@ -26,6 +27,7 @@ class Store:
         self.handler_mode = self.mode._replace(savepoint=True)
         self.flights = Flights()
         self.counts: Counter[str] = Counter()
+        self.start_trace: Callable[[], Trace] | None = None
         self.write_gate = self._gate(driver.writers)
         self.read_gate = self.write_gate if driver.readers is None else self._gate(driver.readers)
         self._purge_at_s = time.monotonic() + _PURGE_INTERVAL_S

@@ -1,3 +1,6 @@
 -- name: delete_expired
 DELETE FROM onceward_records
 WHERE scope = :scope AND operation = :operation AND idempotency_key = :key AND expires_at_ms <= {now_ms};
+
+-- name: purge_lag
+SELECT {now_ms} - MIN(expires_at_ms) FROM onceward_records;
