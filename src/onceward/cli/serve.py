@@ -3,14 +3,18 @@
 import os
 import socket
 import uuid
+from dataclasses import replace
 from typing import Literal
 
 import click
 
+from onceward import SetupError
 from onceward.cli.database import Failure, with_database
 from onceward.cli.options import Duration, db_option, option
 from onceward.ledger import first_run, server
 from onceward.ledger.settings import Settings
+from onceward.ledger.webhook import check as check_webhook
+from onceward.ledger.webhook import stored_secret
 
 
 class _Secret(click.types.StringParamType):
@@ -42,6 +46,13 @@ class _Secret(click.types.StringParamType):
     type=_Secret(),
     help="Signs tokens and ETags, instead of a secret kept in the database. To rotate, give new, then old.",
 )
+@option("--webhook", metavar="URL", help="POST a signed event there for each transfer.")
+@option(
+    "--webhook-secret",
+    multiple=True,
+    type=_Secret(),
+    help="whsec_..., instead of one that is generated and shown once. To rotate, give new and old.",
+)
 def serve(
     *,
     db: str,
@@ -52,16 +63,32 @@ def serve(
     wait: float,
     isolation: Literal["read-committed", "serializable"],
     secret: tuple[str, ...],
+    webhook: str | None,
+    webhook_secret: tuple[str, ...],
 ) -> None:
     """Migrate the database and serve the transfer API."""
     settings = Settings(db=db, retention_s=retention, wait_s=wait, isolation=isolation, secrets=secret)
+    try:
+        check_webhook(webhook, webhook_secret)
+    except SetupError as error:
+        raise Failure(str(error)) from None
     # The port comes first, so that a server that cannot start does not use up the first run.
     with _listen(host.strip().strip("[]"), port) as listener:
         url = _url_of(listener)
         if api_key := with_database(db, first_run.prepare):
             _welcome(url, api_key)
+        if webhook:
+            signing = webhook_secret or (_stored_webhook_secret(db),)
+            settings = replace(settings, webhook=webhook, webhook_secrets=signing)
         click.echo(f"Serving on {url}")
         server.serve(settings, listener, workers)
+
+
+def _stored_webhook_secret(db: str) -> str:
+    secret, is_new = with_database(db, stored_secret)
+    if is_new:
+        click.echo(f"This secret signs the events, and is shown only now.\n\n  Webhook secret: {secret}\n")
+    return secret
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,6 +1,8 @@
 """What the handlers of one worker share, and the two ways in which they use the database."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from onceward import Answer, InvalidRequest, Outcome, RequestTooLarge
@@ -11,6 +13,7 @@ from onceward.ledger.request import Request
 from onceward.ledger.settings import Settings
 from onceward.ledger.tenants import Tenant
 from onceward.ledger.transfers import post_batch
+from onceward.ledger.webhook import post_and_announce, relaying
 from onceward.web import HTTP_OPERATION, REPLAYED
 
 T = TypeVar("T")
@@ -21,7 +24,14 @@ class Service:
         self.settings = settings
         self.once = settings.connect()
         self.authenticator = Authenticator(self.once)
-        self.transfers = self.once.batcher(post_batch, timeout=settings.deadline_s)
+        post = partial(post_and_announce, self.once) if settings.webhook else post_batch
+        self.transfers = self.once.batcher(post, timeout=settings.deadline_s)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """From before the worker's first request until after its last answer."""
+        async with self.once, relaying(self.once, self.settings.webhook, self.settings.webhook_secrets):
+            yield
 
     async def authenticate(self, request: Request) -> Tenant:
         return await self.authenticator.verify(request.api_key_digest())

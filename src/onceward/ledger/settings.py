@@ -7,6 +7,7 @@ from onceward import AsyncOnceward
 from onceward.ledger.database import connect
 
 MAX_BODY_BYTES = 1 << 20
+MAX_HEAD_BYTES = 64 << 10
 # With the 2 s that a rollback may take, a silent database gets its 503 out within 10 s.
 _DEADLINE_S = 7.5
 
@@ -18,6 +19,8 @@ class Settings:
     wait_s: float = 1
     isolation: Literal["read-committed", "serializable"] = "read-committed"
     secrets: tuple[str, ...] = field(default=(), repr=False)
+    webhook: str | None = field(default=None, repr=False)
+    webhook_secrets: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def deadline_s(self) -> float:
