@@ -19,6 +19,7 @@ from onceward.db.drivers.pooler import adapt_psycopg
 from onceward.db.postgres import begin_statement, cannot_connect, check_replicated, inline
 from onceward.db.statements import pyformat
 
+_CHECKOUT_TIMEOUT_S = 6  # in an outage a pool reports nothing, and by default waits for 30 s
 _URL_DEFAULTS = {
     "target_session_attrs": "read-write",
     "tcp_user_timeout": "8000",
@@ -137,8 +138,10 @@ class PsycopgDriver(Driver):
         pool.connection, pool.getconn = connection, getconn
 
     async def connect(self, *, read_only: bool = False) -> Link:
+        pool = self._pool
         try:
-            return PsycopgLink(await _done(type(self._pool).getconn(self._pool)), self._pool.putconn)
+            taking = type(pool).getconn(pool, min(pool.timeout, _CHECKOUT_TIMEOUT_S))
+            return PsycopgLink(await _done(taking), pool.putconn)
         except psycopg.OperationalError as error:
             raise cannot_connect() from error
 

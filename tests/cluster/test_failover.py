@@ -1,0 +1,143 @@
+"""The library on a real Patroni cluster. Every driver goes through each fault at the same time."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+
+import pytest
+
+from onceward import InFlight, Item, Outcome, OutcomeUnknown, Unavailable
+from onceward.db.postgres import Postgres
+from tests.cluster.workers import on_each, open_workers
+from tests.library.drivers import effect
+from tests.support.processes import wait_until
+
+PROMISED_SECONDS = 10
+CALLERS = 12  # four times the pool, so that most of them are queueing when the fault comes
+WAITING_FOR_STANDBY = "FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND datname = current_database()"
+
+
+async def until(condition, what):
+    await asyncio.to_thread(wait_until, condition, timeout_seconds=90, what=what)
+
+
+class Traffic:
+    """Callers that repeat each key until it is acknowledged."""
+
+    def __init__(self, name, worker):
+        self.name, self.worker = name, worker
+        self.acknowledged = {}  # key: when
+        self.refusals = 0
+        self.slowest_seconds = 0
+        self._numbers = itertools.count()
+        self._stopping = False
+
+    async def __aenter__(self):
+        self._callers = asyncio.gather(*(self._call() for _ in range(CALLERS)))
+        return self
+
+    async def __aexit__(self, kind, *raised):
+        self._stopping = True
+        self._giving_up = kind is not None
+        await self._callers
+
+    async def _call(self):
+        while not self._stopping:
+            key = f"{self.name}-{next(self._numbers)}"
+            while not (await self._try(key) or (self._stopping and self._giving_up)):
+                await asyncio.sleep(0.3)
+
+    async def _try(self, key):
+        async def work(sql):
+            await sql(f"INSERT INTO effects SELECT '{key}' FROM pg_sleep(0.2)")
+
+        started = time.monotonic()
+        try:
+            await self.worker.run(work, key=key)
+        except (Unavailable, OutcomeUnknown, InFlight):
+            self.refusals += 1
+        else:
+            self.acknowledged[key] = time.monotonic()
+        self.slowest_seconds = max(self.slowest_seconds, time.monotonic() - started)
+        return key in self.acknowledged
+
+    def first_after(self, moment):
+        return min((when for when in list(self.acknowledged.values()) if when > moment), default=None)
+
+
+@pytest.mark.parametrize("fault", ["freeze", "crash"])
+async def test_workers_follow_a_promotion(cluster, cluster_url, on_primary, stack, fault):
+    workers = await open_workers(cluster_url, stack)
+
+    async def all_acknowledge_after(moment):
+        await until(lambda: all(each.first_after(moment) for each in traffic), "every driver to commit")
+        return {each.name: round(each.first_after(moment) - moment, 1) for each in traffic}
+
+    async with contextlib.AsyncExitStack() as running:
+        traffic = [await running.enter_async_context(Traffic(*each)) for each in workers.items()]
+        old = cluster.primary()
+        running.callback(old.thaw)
+        await all_acknowledge_after(0)
+        await asyncio.to_thread(getattr(old, fault))
+        await until(lambda: all(each.refusals for each in traffic), "every driver to refuse")
+        await asyncio.to_thread(cluster.fail_over, old)
+        followed = await all_acknowledge_after(time.monotonic())
+        await asyncio.to_thread(cluster.heal)
+        assert not old.is_primary()
+        await all_acknowledge_after(time.monotonic())
+
+    slowest = {each.name: round(each.slowest_seconds, 1) for each in traffic}
+    print(f"followed after {followed}\nslowest answer {slowest}")
+    assert max(followed.values()) < PROMISED_SECONDS
+    assert max(slowest.values()) < PROMISED_SECONDS
+    effects = [name for (name,) in on_primary("SELECT name FROM effects")]
+    assert sorted(effects) == sorted(key for each in traffic for key in each.acknowledged)
+
+
+async def test_no_answer_acknowledges_what_the_standby_lacks(
+    cluster, cluster_url, on_primary, stack, monkeypatch
+):
+    workers = await open_workers(cluster_url, stack, size=6)
+    await on_each(workers, lambda name, worker: worker.sql("SELECT 1"))
+
+    def write(key):
+        return on_each(workers, lambda name, worker: worker.run(effect(f"{key}-{name}"), key=f"{key}-{name}"))
+
+    async def stop_waiting():
+        """As an operator might. The commits stand on the primary, and only there."""
+        waiting = f"SELECT count(*) >= {len(workers)} {WAITING_FOR_STANDBY}"
+        await until(lambda: on_primary(waiting)[0][0], "the commits to wait")
+        await until(lambda: not on_primary(f"SELECT pg_cancel_backend(pid) {WAITING_FOR_STANDBY}"), "none")
+
+    async def each_way_to_ask(name, worker):
+        key = {"scope": "alice", "operation": "pay", "key": f"hung-{name}"}
+        return await asyncio.gather(
+            worker.run(effect("again"), **key),
+            worker.run(effect("again"), key=f"cancelled-{name}", payload="another"),
+            worker.run_batch(None, [Item(**key)]),
+            worker.look_up(**key),
+            worker.call(worker.once.atomic, worker.adapt(lambda sql: sql("TABLE effects")), read_only=True),
+            return_exceptions=True,
+        )
+
+    with cluster.standbys_cut_off():
+        cancelled, _ = await asyncio.gather(write("cancelled"), stop_waiting())
+        hung = await write("hung")
+        await stop_waiting()
+        assert on_primary("SELECT count(*) FROM effects") == [(2 * len(workers),)]
+        asked = await on_each(workers, each_way_to_ask)
+
+        # The test can fail: without the wait, a replay gets out.
+        with monkeypatch.context() as planted:
+            planted.setattr(Postgres, "confirm", lambda *_: asyncio.sleep(0))
+            assert (await workers["asyncpg-url"].run(effect("again"), key="hung-asyncpg-url")).replayed
+
+    for name in workers:
+        assert isinstance(cancelled[name], OutcomeUnknown), name
+        assert isinstance(hung[name], OutcomeUnknown), name
+        for answer in asked[name]:
+            (error,) = answer if isinstance(answer, list) else [answer]
+            assert isinstance(error, Unavailable | OutcomeUnknown | InFlight), (name, asked[name])
+    await asyncio.to_thread(cluster.heal)
+    assert await write("hung") == dict.fromkeys(workers, Outcome("done", replayed=True))
