@@ -1,12 +1,13 @@
 """Chooses how a route's key is held, for every adapter."""
 
 from onceward.core.attempts import Attempts, Connect
-from onceward.core.errors import SetupError
 from onceward.core.http import Exchange, Route
 from onceward.core.protocol import Turn
 from onceward.core.records import Claim
 from onceward.core.runner import Runner
 from onceward.core.store import Store
+from onceward.hops.external import ExternalExchange, RouteLease, Unkeyed
+from onceward.hops.leases import Leases
 
 
 def open_exchange(
@@ -18,6 +19,7 @@ def open_exchange(
     connect: Connect | None = None,
 ) -> Exchange:
     if route.effects == "external":
-        raise SetupError('effects="external" is not available yet.')
+        holder = RouteLease(Leases(store, runner, scope, connect), route, claim) if claim else Unkeyed()
+        return ExternalExchange(route, holder, runner, keyed=claim is not None)
     attempts = Attempts(store, runner, scope, store.handler_mode, connect)
     return Exchange(route, Turn(attempts, claim, route.wait_s), runner, keyed=claim is not None)

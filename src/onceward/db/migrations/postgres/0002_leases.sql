@@ -6,7 +6,7 @@ CREATE TABLE onceward_leases (
     nonce text NOT NULL,
     -- The fence: new for each attempt, and a condition of each of its writes. NULL between attempts.
     holder text,
-    -- Rises with each write, so that nobody resolves an operation from a stale view of it.
+    -- Rises with each write, so that nobody acts on a stale view of the operation.
     revision bigint NOT NULL,
     -- When the holder's lease ends or, without a holder, when a completer may try. NULL while parked.
     due_at_ms bigint,
@@ -14,7 +14,8 @@ CREATE TABLE onceward_leases (
     -- NULL for a route, which only its client can run again.
     payload bytea,
     journal bytea NOT NULL,
-    -- Until when the call that the journal leaves open is safe to repeat.
+    -- The call that may have been sent and has no recorded result, and until when it is safe to repeat.
+    open_call text,
     repeat_until_ms bigint NOT NULL,
     parked_reason text,
     last_error text,

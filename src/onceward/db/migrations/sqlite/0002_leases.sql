@@ -6,7 +6,7 @@ CREATE TABLE onceward_leases (
     nonce TEXT NOT NULL,
     -- The fence: new for each attempt, and a condition of each of its writes. NULL between attempts.
     holder TEXT,
-    -- Rises with each write, so that nobody resolves an operation from a stale view of it.
+    -- Rises with each write, so that nobody acts on a stale view of the operation.
     revision INTEGER NOT NULL,
     -- When the holder's lease ends or, without a holder, when a completer may try. NULL while parked.
     due_at_ms INTEGER,
@@ -14,7 +14,8 @@ CREATE TABLE onceward_leases (
     -- NULL for a route, which only its client can run again.
     payload BLOB,
     journal BLOB NOT NULL,
-    -- Until when the call that the journal leaves open is safe to repeat.
+    -- The call that may have been sent and has no recorded result, and until when it is safe to repeat.
+    open_call TEXT,
     repeat_until_ms INTEGER NOT NULL,
     parked_reason TEXT,
     last_error TEXT,
