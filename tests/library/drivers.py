@@ -16,9 +16,13 @@ from inspect import isawaitable
 
 import asyncpg
 import psycopg_pool
+from sqlalchemy import create_engine, make_url
+from sqlalchemy.ext.asyncio import create_async_engine
 
 from onceward import AsyncOnceward, Onceward
 from onceward.core.runner import run_sync
+from onceward.db.mysql import commits_implicitly
+from tests.support import mysql
 
 THREADS = ThreadPoolExecutor(128)
 
@@ -31,7 +35,7 @@ async def run_sql(conn, text):
     if isinstance(conn, asyncpg.Connection):
         return [tuple(row) for row in await conn.fetch(text)]
     if hasattr(conn, "exec_driver_sql"):
-        result = await done(conn.exec_driver_sql(text))
+        result = await done(conn.exec_driver_sql(text, execution_options={"no_parameters": True}))
         return [tuple(row) for row in result] if result.returns_rows else []
     cursor = await done(conn.execute(text))
     return [tuple(row) for row in await done(cursor.fetchall())] if cursor.description else []
@@ -78,6 +82,22 @@ def by_index(opener):
     return with_the_index_claim
 
 
+def engine_of(package, *, asynchronous=False):
+    async def make(url, size, stack):
+        url = make_url(url)
+        url = url.set(drivername=f"{url.drivername}+{package}")
+        # Onceward leaves one connection to the application.
+        engine = (create_async_engine if asynchronous else create_engine)(url, pool_size=size, max_overflow=1)
+        (stack.push_async_callback if asynchronous else stack.callback)(engine.dispose)
+        return AsyncOnceward if asynchronous else Onceward, engine
+
+    return make
+
+
+async def mysql_url_async(url, size, stack):
+    return AsyncOnceward, url
+
+
 # name: (the fixture that gives a database's URL, what to give Onceward)
 DRIVERS = {
     "sqlite3": ("sqlite_url", sqlite_sync),
@@ -87,6 +107,13 @@ DRIVERS = {
     "psycopg": ("postgres_url", psycopg_pool_sync),
     "psycopg-async": ("postgres_url", psycopg_pool_async),
     "psycopg-url": ("postgres_url", postgres_url_sync),
+    "sqlalchemy-pysqlite": ("sqlite_url", engine_of("pysqlite")),
+    "sqlalchemy-aiosqlite": ("sqlite_url", engine_of("aiosqlite", asynchronous=True)),
+    "sqlalchemy-psycopg": ("postgres_url", engine_of("psycopg")),
+    "sqlalchemy-psycopg2": ("postgres_url", engine_of("psycopg2")),
+    "sqlalchemy-asyncpg": ("postgres_url", engine_of("asyncpg", asynchronous=True)),
+    "sqlalchemy-pymysql": ("mysql_url", engine_of("pymysql")),
+    "sqlalchemy-aiomysql": ("mysql_url", mysql_url_async),  # an engine that Onceward makes
     "asyncpg-index": ("postgres_url", by_index(asyncpg_pool)),
     "psycopg-index": ("postgres_url", by_index(postgres_url_sync)),
 }
@@ -116,8 +143,8 @@ class Sql:
 class Process:
     """One `Onceward` with its own connections, as another process would have."""
 
-    def __init__(self, once, db):
-        self.once, self.db = once, db
+    def __init__(self, once, db, url=""):
+        self.once, self.db, self.url = once, db, url
         self.sync = isinstance(once, Onceward)
 
     async def call(self, method, *args, **options):
@@ -140,6 +167,8 @@ class Process:
         return await self.call(self.once.run_batch, self.adapt(work), items)
 
     async def sql(self, text):
+        if self.url.startswith("mysql") and commits_implicitly(text):
+            return mysql.query(self.url, text)
         return await self.call(self.once.atomic, self.adapt(lambda sql: sql(text)))
 
     async def effects(self):
@@ -161,7 +190,7 @@ class Database:
 
     async def process(self, url=None, pool_size=4, **options):
         kind, db = await DRIVERS[self.driver][1](url or self.url, pool_size, self.stack)
-        process = Process(kind(db, pool_size=pool_size, **options), db)
+        process = Process(kind(db, pool_size=pool_size, **options), db, self.url)
         self.stack.push_async_callback(process.close)
         return process
 

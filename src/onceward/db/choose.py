@@ -16,6 +16,13 @@ def driver_for(db: Any, settings: Settings, *, asynchronous: bool) -> Driver:
         return _from_url(db.strip(), settings, asynchronous)
     # By name, so that no driver is imported only to be ruled out.
     classes = {f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(db).__mro__}
+    if classes & {"sqlalchemy.Engine", "sqlalchemy.AsyncEngine"}:
+        from onceward.db.drivers.sqlalchemy import EngineDriver
+
+        _require_kind(asynchronous, is_async="sqlalchemy.AsyncEngine" in classes)
+        if db.dialect.is_async and not asynchronous:
+            raise SetupError("This engine has an async driver. Pass its AsyncEngine to AsyncOnceward.")
+        return EngineDriver(db, settings)
     if "asyncpg.Pool" in classes:
         from onceward.db.drivers.asyncpg import AsyncpgDriver
 
@@ -49,7 +56,19 @@ def _from_url(url: str, settings: Settings, asynchronous: bool) -> Driver:
         return SqliteDriver(rest[1:], settings.pool_size, asynchronous=asynchronous)
     if scheme in ("postgresql", "postgres", "postgresql+asyncpg", "postgresql+psycopg"):
         return _postgres(f"postgresql://{rest}", scheme.partition("+")[2], settings, asynchronous)
-    raise SetupError("The database URL must start with sqlite:/// or postgresql://.")
+    name, _, package = scheme.partition("+")
+    if name in ("mysql", "mariadb") and package in ("", "pymysql", "aiomysql"):
+        return _mysql(rest, package or ("aiomysql" if asynchronous else "pymysql"), settings, asynchronous)
+    raise SetupError("The database URL must start with sqlite:///, postgresql:// or mysql://.")
+
+
+def _mysql(rest_of_url: str, package: str, settings: Settings, asynchronous: bool) -> Driver:
+    _require_kind(asynchronous, is_async=package == "aiomysql")
+    if not (find_spec("sqlalchemy") and find_spec(package)):
+        raise SetupError("MySQL needs a driver. Install Onceward with its [mysql] extra.")
+    from onceward.db.drivers.sqlalchemy import mysql_driver
+
+    return mysql_driver(rest_of_url, package, settings, asynchronous=asynchronous)
 
 
 def _postgres(url: str, package: str, settings: Settings, asynchronous: bool) -> Driver:

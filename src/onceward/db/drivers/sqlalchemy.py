@@ -1,0 +1,147 @@
+"""A SQLAlchemy engine. Inside protected work, its pool hands out leases on the one real connection."""
+
+from functools import cache
+from typing import Any
+
+from sqlalchemy import Engine, create_engine, exc, make_url, pool
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+from sqlalchemy.util import greenlet_spawn
+
+from onceward.core.errors import SetupError
+from onceward.core.ports import Driver, Link
+from onceward.core.settings import Settings
+from onceward.core.transaction import CURRENT, current
+from onceward.db.dialects import dialect_named
+from onceward.db.drivers import sqlalchemy_guards as guards
+from onceward.db.drivers import sqlalchemy_links as links
+from onceward.db.drivers.sqlalchemy_lease import Lease, Roaming
+from onceward.db.drivers.sqlalchemy_transaction import EngineLink
+from onceward.db.drivers.sqlite_watchdog import Watchdog
+from onceward.db.postgres import cannot_connect
+
+_LINKS: dict[str, Any] = {
+    "psycopg": links.psycopg_link,
+    "asyncpg": links.asyncpg_link,
+    "psycopg2": links.Psycopg2Link,
+    "pymysql": links.MySqlLink,
+    "aiomysql": links.MySqlLink,
+    "mysqldb": links.MySqlLink,
+    "pysqlite": links.EngineSqliteLink,
+    "aiosqlite": links.EngineSqliteLink,
+}
+_LEVELS = ["read-uncommitted", "read-committed", "repeatable-read", "serializable"]
+
+
+@cache
+def _joining(pool_class: Any) -> type:
+    """A subclass, because `engine.dispose()` makes a new pool of the same class."""
+
+    class Joining(pool_class):  # type: ignore[misc]
+        connect_apart = pool_class.connect
+
+        def connect(self) -> Any:
+            transaction = CURRENT.get() and current(self._dialect)
+            if transaction is None:
+                return self.connect_apart()
+            assert isinstance(transaction.link, EngineLink)
+            return Roaming(self, transaction.link.lease())
+
+    Joining.__name__ = Joining.__qualname__ = pool_class.__name__
+    Joining.__module__ = pool_class.__module__  # which names its logger
+    return Joining
+
+
+def _level(name: str | None) -> str | None:
+    level = (name or "").lower().replace(" ", "-").replace("_", "-")
+    return level if level in _LEVELS else None
+
+
+def _guard_isolation(dialect: Any) -> None:
+    """A lease cannot change the level of a transaction that has begun."""
+    set_isolation_level = dialect.set_isolation_level
+
+    def guarded(connection: Any, name: str) -> None:
+        if not isinstance(connection, Lease):
+            set_isolation_level(connection, name)
+            return
+        sharing = connection.sharing
+        connection.commits_each_statement = name == "AUTOCOMMIT"
+        link: Any = sharing.transaction.link
+        ours = link.isolation or _level(dialect.default_isolation_level) or "read-committed"
+        if sharing.database != "sqlite" and _LEVELS.index(_level(name) or ours) > _LEVELS.index(ours):
+            sharing.spoil(
+                SetupError(
+                    f"A session asked for {name} isolation inside protected work. "
+                    "Give the same level to the engine, or to Onceward as isolation=."
+                )
+            )
+
+    dialect.set_isolation_level = guarded
+
+
+class EngineDriver(Driver):
+    def __init__(self, engine: Engine | AsyncEngine, settings: Settings, *, owned: bool = False) -> None:
+        self.engine, self._owned = engine, owned
+        self._sync_engine = sync = engine if isinstance(engine, Engine) else engine.sync_engine
+        self.source = dialect = sync.dialect  # shared by `engine.execution_options()`, and by every pool
+        self.dialect = dialect_named(dialect.name, settings)
+        if dialect.driver not in _LINKS:
+            raise SetupError(f"Onceward does not support {dialect.driver}. Use one of {', '.join(_LINKS)}.")
+        if not hasattr(sync.pool, "connect_apart"):
+            sync.pool.__class__ = _joining(type(sync.pool))
+            _guard_isolation(dialect)
+        guards.install()
+        self._watchdog = Watchdog()
+        self.writers = _places(sync.pool, settings)
+        if self.dialect.name == "sqlite" and self.writers > 1:
+            self.writers, self.readers = 1, self.writers - 1
+        own = sync.get_execution_options().get("isolation_level") or dialect._on_connect_isolation_level
+        self._isolation = _level(own)
+
+    async def connect(self, *, read_only: bool = False) -> Link:
+        sync = self._sync_engine
+        source: Any = sync.pool
+        try:
+            pooled = await greenlet_spawn(_check_out, source) if sync.dialect.is_async else _check_out(source)
+        except Exception as error:
+            unreachable = (exc.TimeoutError, OSError, sync.dialect.loaded_dbapi.Error)
+            if isinstance(error, unreachable) or self.dialect.classify(error):
+                raise cannot_connect() from error
+            raise
+        checkout = links.Checkout(source, pooled)
+        extra = (self._watchdog,) if self.dialect.name == "sqlite" else ()
+        return EngineLink(self.engine, checkout, _LINKS[sync.dialect.driver](checkout, *extra), self._isolation)
+
+    async def close(self) -> None:
+        if self._owned:
+            sync = self._sync_engine
+            await greenlet_spawn(sync.dispose) if sync.dialect.is_async else sync.dispose()
+
+
+def _check_out(source: Any) -> Any:
+    """What the pool's own listeners do on connecting is no part of any protected work."""
+    outside = CURRENT.set(None)
+    try:
+        return source.connect_apart()
+    finally:
+        CURRENT.reset(outside)
+
+
+def _places(source: pool.Pool, settings: Settings) -> int:
+    """One connection is left for the rest of the application."""
+    if isinstance(source, pool.StaticPool | pool.AssertionPool):
+        return 1
+    if isinstance(source, pool.QueuePool) and source.size() and source._max_overflow >= 0:
+        return max(source.size() + source._max_overflow - 1, 1)
+    return max(settings.pool_size, source.size() if isinstance(source, pool.QueuePool) else 0)
+
+
+def mysql_driver(rest_of_url: str, package: str, settings: Settings, *, asynchronous: bool) -> Driver:
+    try:
+        url = make_url(f"mysql+{package}://{rest_of_url}")
+    except (exc.ArgumentError, ValueError):
+        raise SetupError("The database URL is malformed. Write mysql://user@host:port/name.") from None
+    url = url.update_query_dict({"charset": "utf8mb4", "connect_timeout": "3", **url.query})
+    options: dict[str, Any] = {"pool_size": settings.pool_size, "max_overflow": 1, "pool_recycle": 3600}
+    engine = (create_async_engine if asynchronous else create_engine)(url, hide_parameters=True, **options)
+    return EngineDriver(engine, settings, owned=True)

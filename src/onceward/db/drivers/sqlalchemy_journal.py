@@ -1,0 +1,189 @@
+"""Many sessions' transactions inside one real transaction. No I/O.
+
+What the sessions do is a stack of segments, each of which begins at a savepoint and has one owner.
+A commit marks its owner's segments kept, and sends nothing. A rollback marks them dead, and the dead are
+undone once they are on top. A session's own savepoints are only positions in the stack. Plain reads leave
+no segment, so readers come and go freely.
+
+One order has no equivalent on a single connection: a write is rolled back after another session has
+committed on top of it. `check` finds that, and then nothing may commit.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from onceward.core.errors import SetupError
+from onceward.db.drivers.sqlalchemy_statements import Kind, depends_on, tables_written
+
+_COMPACT_EVERY = 8
+_MAX_SEGMENTS = 2000
+
+
+class Party:
+    """One session's transaction."""
+
+    def __init__(self, *, given: bool = False) -> None:
+        self.given = given  # its connection was given to work or a block, which commits by returning
+        self.marks: list[tuple[str, int]] = []  # its savepoints: a name, and the next segment's number
+        self.failed = False  # PostgreSQL would refuse its statements until it rolls back
+        self.lost = False  # its writes were undone without its asking
+        self.changed = False
+
+    @property
+    def since(self) -> int:
+        return self.marks[-1][1] if self.marks else 0
+
+
+class State(Enum):
+    PENDING = auto()
+    KEPT = auto()
+    DEAD = auto()
+    RIDING = auto()  # Onceward's own statements, and spent locks: undone with whatever is beneath
+    BLOCK = auto()  # an open block, whose savepoint must survive
+
+
+@dataclass(slots=True, eq=False)
+class Segment:
+    number: int
+    savepoint: str | None
+    state: State
+    owner: Party | None = None
+    kind: Kind = Kind.READ
+    writes: set[str] = field(default_factory=set)
+
+
+def interleaved() -> SetupError:
+    return SetupError(
+        "Two sessions wrote in turn inside protected work, where they share one connection, and the result "
+        "could differ from what each asked for. Nothing was committed. Commit or roll back one session "
+        "before the other writes."
+    )
+
+
+class Journal:
+    def __init__(self, spare: str | None) -> None:
+        self.segments: list[Segment] = []
+        self.spare = spare  # a savepoint after which there have only been plain reads
+        self.next_number = 0
+        self.dead = False
+        self._compact_at = _COMPACT_EVERY
+
+    def on_top(self, party: Party) -> bool:
+        """Whether `party` can go on without a new savepoint."""
+        top = self.segments[-1] if self.segments else None
+        return top is not None and top.owner is party and top.number >= party.since and self.spare is None
+
+    def add(self, party: Party, kind: Kind, sql: str) -> None:
+        if len(self.segments) > _MAX_SEGMENTS:
+            raise interleaved()
+        if kind is Kind.WRITE:
+            for each in self.segments:
+                other = each.owner
+                if other and other is not party and not other.given and self._meets(sql, each):
+                    raise interleaved()
+        top = self.segments[-1] if self.on_top(party) else self._push(State.PENDING, party)
+        top.kind = max(top.kind, kind)
+        if kind is Kind.WRITE:
+            top.writes.add(sql)
+
+    @staticmethod
+    def _meets(sql: str, segment: Segment) -> bool:
+        """Unprotected, `sql` would not see that segment's rows."""
+        return depends_on(sql, {table for write in segment.writes for table in tables_written(write)})
+
+    def add_own(self, kind: Kind) -> None:
+        """Onceward's own write, such as an outbox message, shares the fate of the session that is writing."""
+        unsure = self.dead or any(each.owner and each.kind is Kind.CALL for each in self.segments)
+        if kind is Kind.WRITE and unsure:
+            self._push(State.KEPT)
+        elif self.spare or not self.segments or self.segments[-1].state is not State.RIDING:
+            self._push(State.RIDING)
+
+    def _push(self, state: State, owner: Party | None = None) -> Segment:
+        segment = Segment(self.next_number, self.spare, state, owner)
+        self.segments.append(segment)
+        self.next_number += 1
+        self.spare = None
+        return segment
+
+    def pending(self, party: Party) -> Kind:
+        """The most that `party` has done and not committed."""
+        return max((each.kind for each in self.segments if each.owner is party), default=Kind.READ)
+
+    def end(self, party: Party, *, keep: bool, since: int = 0) -> None:
+        for each in self.segments:
+            if each.owner is party and each.number >= since:
+                each.owner = None
+                if each.kind < Kind.CALL and (keep or each is not self.segments[-1]):
+                    each.state = State.RIDING
+                elif keep:
+                    each.state = State.KEPT
+                else:
+                    each.state, self.dead = State.DEAD, True
+
+    def take_dead(self) -> str | None:
+        """Forget the dead segments that can be undone now, and give the savepoint that undoes them."""
+        lowest = None
+        for position in reversed(range(len(self.segments))):
+            each = self.segments[position]
+            if each.state not in (State.DEAD, State.RIDING):
+                break
+            if each.state is State.DEAD and each.savepoint:
+                lowest = position
+        if lowest is None:
+            return None
+        savepoint = self.segments[lowest].savepoint
+        self._cut(lowest, savepoint)
+        return savepoint
+
+    def _cut(self, position: int, savepoint: str | None) -> None:
+        del self.segments[position:]
+        self.spare = savepoint
+        self.dead = any(each.state is State.DEAD for each in self.segments)
+
+    def check(self) -> None:
+        """Raise if something kept lies on top of something dead."""
+        dead = False
+        for each in self.segments:
+            dead = dead or each.state is State.DEAD
+            if dead and each.state is State.KEPT:
+                raise interleaved()
+
+    def open_block(self, savepoint: str) -> Segment:
+        if self.spare:
+            self._push(State.RIDING)
+        block = self._push(State.BLOCK)
+        self.spare = savepoint
+        return block
+
+    def undo_block(self, block: Segment, savepoint: str) -> None:
+        position = self.segments.index(block)
+        for each in self.segments[position:]:
+            if each.owner:
+                each.owner.lost = True
+        self._cut(position, savepoint)
+
+    def compact(self) -> str | None:
+        """Merge top segments that share a fate, and give the savepoint to release. Loops stay shallow so."""
+        segments = self.segments
+        if len(segments) < self._compact_at:
+            return None
+        lowest, shared = len(segments), None
+        for position in reversed(range(len(segments))):
+            each = segments[position]
+            if each.state is State.RIDING:
+                lowest = lowest if shared else position
+                continue
+            if each.state in (State.DEAD, State.BLOCK):
+                break
+            fate = (each.owner, each.owner and sum(number <= each.number for _, number in each.owner.marks))
+            if shared not in (None, fate):
+                break
+            lowest, shared = position, fate
+        merged = segments[lowest + 1 :]
+        del segments[lowest + 1 :]
+        for each in merged:
+            segments[-1].kind = max(segments[-1].kind, each.kind)
+            segments[-1].writes |= each.writes
+        self._compact_at = len(segments) + _COMPACT_EVERY
+        return next((each.savepoint for each in merged if each.savepoint), None)

@@ -1,0 +1,225 @@
+"""The link that the core sees. It passes Onceward's own statements on, and keeps the journal told of them."""
+
+import re
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection, Engine
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
+from sqlalchemy.orm import Session
+
+from onceward.core.ports import BASE_SAVEPOINT, Link, Mode, Params, Rows
+from onceward.core.transaction import Transaction
+from onceward.db.drivers.sqlalchemy_journal import Party, Segment, State
+from onceward.db.drivers.sqlalchemy_lease import Lease
+from onceward.db.drivers.sqlalchemy_links import Checkout
+from onceward.db.drivers.sqlalchemy_sharing import Sharing, over, swallowed_error, uncommitted
+from onceward.db.drivers.sqlalchemy_statements import Kind, kind_of
+
+T = TypeVar("T")
+
+_BLOCK_CONTROL = re.compile(r"(SAVEPOINT|RELEASE SAVEPOINT|ROLLBACK TO SAVEPOINT) (onceward_\d+)")
+_MYSQL_MARK = "onceward_claimed"
+
+
+class _Loan:
+    """The connection of the work, or of one block."""
+
+    def __init__(self, savepoint: str = "", block: Segment | None = None) -> None:
+        self.savepoint, self.block = savepoint, block
+        self.connection: Any = None
+        self.party = Party(given=True)
+
+
+class EngineLink(Link):
+    revocable = True
+
+    def __init__(self, engine: Engine | AsyncEngine, checkout: Checkout, inner: Link, isolation: Any) -> None:
+        self._engine, self.checkout, self._inner = engine, checkout, inner
+        self.isolation = self._default_isolation = isolation
+        self.autocommits, self.can_hold = inner.autocommits, inner.can_hold
+        self.sharing: Sharing | None = None
+        self.sessions: dict[Session, int] = {}  # those that the work used, each with its thread
+        self._loans = [_Loan()]
+        self._spare: str | None = None
+        self._committed = False
+
+    def _mode(self, mode: Mode) -> Mode:
+        self.isolation = mode.isolation or self._default_isolation
+        self._inner.on_lost = self.on_lost
+        return mode._replace(isolation=self.isolation, savepoint=True)
+
+    async def begin(self, mode: Mode) -> None:
+        self._spare = None
+        await self._inner.begin(self._mode(mode))
+
+    async def begin_and_claim(self, mode: Mode, sql: str, params: Params) -> Rows:
+        rows = await self._inner.begin_and_claim(self._mode(mode), sql, params)
+        self._spare = BASE_SAVEPOINT if self._inner.has_base_savepoint else None
+        return rows
+
+    async def begin_and_hold(self, mode: Mode, sql: str, params: Params) -> bool:
+        held = await self._inner.begin_and_hold(self._mode(mode), sql, params)
+        self.restartable = self._inner.restartable
+        self._spare = BASE_SAVEPOINT if self.restartable else None
+        return held
+
+    async def restart(self) -> bool:
+        return await self._inner.restart()
+
+    def start(self, transaction: Transaction) -> None:
+        transaction.touch()  # every block then takes a savepoint, which `execute` sees
+        transaction.kept = False
+        self.sharing = Sharing(transaction, self._inner, self._spare, is_async=self.checkout.dialect.is_async)
+
+    def lease(self) -> Lease:
+        if self.sharing is None:
+            raise over()
+        return Lease(self.sharing, self.checkout)
+
+    async def lend(self) -> Any:
+        lease, loan = self.lease(), self._loans[-1]
+        if loan.connection is None:
+            lease.party = loan.party
+            loan.connection = await self.checkout.call(self._connection_on, lease)
+        return loan.connection
+
+    def _connection_on(self, lease: Any) -> Any:
+        """As `engine.begin()` gives it."""
+        engine = self._engine
+        connection = Connection(engine if isinstance(engine, Engine) else engine.sync_engine, lease)
+        connection.begin()
+        return connection if isinstance(engine, Engine) else AsyncConnection(engine, connection)
+
+    async def _own(self, step: Callable[..., Awaitable[T]], sql: str, params: Any) -> T:
+        sharing = self.sharing
+        if sharing is None or sharing.over or sharing.concluded:
+            self._spare = _MYSQL_MARK if sql == f"SAVEPOINT {_MYSQL_MARK}" else None
+            return await step(sql, params)
+        await sharing.turns.wait()
+        try:
+            if sharing.journal.dead:
+                await sharing.undo_dead()
+            sharing.journal.add_own(kind_of(sql))
+            return await step(sql, params)
+        finally:
+            sharing.turns.leave()
+
+    async def fetch(self, sql: str, params: Params | None = None) -> Rows:
+        return await self._own(self._inner.fetch, sql, params)
+
+    async def execute(self, sql: str, params: Params | None = None) -> int:
+        if params is None and self.sharing and (control := _BLOCK_CONTROL.fullmatch(sql)):
+            await self.sharing.turns.wait()
+            try:
+                await self._control_block(self.sharing, sql, control[2])
+            finally:
+                self.sharing.turns.leave()
+            return 0
+        return await self._own(self._inner.execute, sql, params)
+
+    async def execute_many(self, sql: str, params: Sequence[Params]) -> None:
+        await self._own(self._inner.execute_many, sql, params)
+
+    async def execute_before_commit(self, sql: str, params: Params) -> None:
+        self._inner.commit_is_next = self.commit_is_next
+        await self._own(self._inner.execute_before_commit, sql, params)
+
+    async def _control_block(self, sharing: Sharing, sql: str, savepoint: str) -> None:
+        journal, kind = sharing.journal, kind_of(sql)
+        if kind is Kind.SAVEPOINT:
+            await sharing.undo_dead()
+            await self._inner.execute(sql)
+            self._loans.append(_Loan(savepoint, journal.open_block(savepoint)))
+            return
+        loan = next((each for each in self._loans if each.savepoint == savepoint), None)
+        if loan and loan.block and loan.block.state is State.BLOCK:
+            if kind is Kind.RELEASE:  # sessions inside may still need their savepoints, so nothing is sent
+                self._loans.remove(loan)
+                loan.block.state = State.RIDING
+                if loan.party.failed:
+                    sharing.spoil(swallowed_error())
+                sharing.keep(loan.party)
+                loan.party.lost = True
+                return
+            del self._loans[self._loans.index(loan) :]
+            journal.undo_block(loan.block, savepoint)
+            loan.party.lost = True
+        if kind is Kind.ROLLBACK_TO:
+            await self._inner.execute(sql)
+
+    async def conclude(self, *, refused: bool = False) -> None:
+        sharing = self.sharing
+        if sharing is None or sharing.concluded:
+            return
+        await sharing.turns.wait()
+        try:
+            if any(loan.party.failed for loan in self._loans):
+                sharing.spoil(swallowed_error())
+            if not refused and any(map(self._has_unsent_changes, self.sessions)):
+                sharing.spoil(uncommitted())
+            await sharing.conclude(refused=refused)
+            sharing.concluded = True
+        finally:
+            sharing.turns.leave()
+
+    def _has_unsent_changes(self, session: Session) -> bool:
+        if not session.in_transaction():
+            return False
+        changed = (*session.new, *session.deleted, *filter(session.is_modified, session.dirty))
+        return any(session.get_bind(type(each)).dialect is self.checkout.dialect for each in changed)
+
+    async def commit(self) -> None:
+        await self.conclude()
+        await self._finish()
+        await self._inner.commit()
+        self._committed = True
+
+    async def rollback(self) -> None:
+        await self._finish()
+        await self._inner.rollback()
+
+    async def _finish(self) -> None:
+        if (sharing := self.sharing) and not sharing.over:
+            await sharing.turns.wait()  # for a statement that another thread or task is running
+            sharing.finish()
+            sharing.turns.leave()
+
+    async def release(self) -> None:
+        await self._inner.release()
+        self._rewind_sessions()
+        self._forget()
+
+    async def discard(self) -> None:
+        if self.sharing:
+            self.sharing.finish()
+        broken = self.cut or self.broken()
+        with suppress(Exception):
+            await self._inner.discard()
+        await self.checkout.discard(broken=broken)
+        self._rewind_sessions()
+        self._forget()
+
+    def _rewind_sessions(self) -> None:
+        """A session that outlives the attempt, as Flask's does, must not remember what was rolled back."""
+        if self._committed or self.checkout.dialect.is_async:
+            return
+        for session, thread in self.sessions.items():
+            if thread == threading.get_ident() and not isinstance(session.bind, Connection):
+                session.rollback()
+                session.expire_all()
+
+    def _forget(self) -> None:
+        """These lead back to the link, and cycles would cost each request a share of the collector's time."""
+        self.sharing, self._loans, self.sessions = None, [], {}
+
+    def in_transaction(self) -> bool:
+        return self._inner.in_transaction()
+
+    def broken(self) -> bool:
+        return self._inner.broken()
+
+    def fileno(self) -> int | None:
+        return self._inner.fileno()
