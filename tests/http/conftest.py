@@ -2,12 +2,13 @@ import contextlib
 
 import pytest
 
+from tests.http import django_pairs
 from tests.http.pairs import PAIRS
 from tests.http.site import Intent, Site
 from tests.support.postgres import fresh_database
 
 
-@pytest.fixture(scope="module", params=PAIRS, ids=lambda pair: pair.name)
+@pytest.fixture(scope="module", params=PAIRS + django_pairs.PAIRS, ids=lambda pair: pair.name)
 def site(request, tmp_path_factory):
     pair, folder = request.param, tmp_path_factory.mktemp("site")
     with contextlib.ExitStack() as stack:

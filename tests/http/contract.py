@@ -31,6 +31,7 @@ POOL_SIZE = 2
 OPTIONS = {"max_result_bytes": 100_000}
 BINARY = bytes(range(256))
 HOLD_TIMEOUT_SECONDS = 60
+KNOWN_CALLERS = {"Bearer ann": "ann"}  # for an application whose authentication does not always query
 
 
 def may_replay(request=None):

@@ -25,8 +25,21 @@ def wsgi(module, **settings):
     return lambda env: start(env={**env, **settings})
 
 
+DATABASES = ("postgres", "sqlite", "mysql")
 PAIRS = [
     Pair("asgi-asyncpg", "postgres", asgi("starlette_app", DRIVER="asyncpg")),
     Pair("asgi-psycopg-sync", "postgres", asgi("starlette_app", DRIVER="psycopg-sync")),
     Pair("asgi-sqlite", "sqlite", asgi("starlette_app", DRIVER="url")),
+    *(
+        Pair(f"asgi-sqlalchemy-{each}", each, asgi("starlette_app", DRIVER="sqlalchemy"))
+        for each in DATABASES
+    ),
+    *(
+        Pair(f"fastapi-{kind}-{each}", each, asgi("fastapi_app", KIND=kind))
+        for kind in ("sync", "async")
+        for each in DATABASES
+    ),
+    Pair("fastapi-cached-postgres", "postgres", asgi("fastapi_app", KIND="async", CACHED="1")),
+    *(Pair(f"flask-{each}", each, wsgi("flask_app")) for each in DATABASES),
+    Pair("flask-cached-postgres", "postgres", wsgi("flask_app", CACHED="1")),
 ]

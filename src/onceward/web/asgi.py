@@ -1,36 +1,20 @@
 """Middleware for any ASGI application. Place it inside the authentication."""
 
-import logging
-from collections.abc import Awaitable, Callable, Collection, MutableMapping
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, Unpack
 
 from onceward.api import AsyncOnceward, Onceward
 from onceward.core.errors import OncewardError, SetupError
-from onceward.core.http import (
-    Effects,
-    Exchange,
-    Route,
-    RouteOptions,
-    check_replay,
-    problem_answer,
-    stream_refused,
-)
+from onceward.core.http import Effects, Route, RouteOptions, check_replay
 from onceward.core.keys import check_name
-from onceward.core.records import Answer, Claim
 from onceward.core.runner import ASYNC
-from onceward.core.store import causes
-from onceward.core.transaction import CURRENT
+from onceward.web.asgi_call import App, ClientGone, ProtectedCall, Receive, Scope, Send, send_answer
+from onceward.web.asgi_lifespan import check_tables, checked_lifespan
+from onceward.web.decorator import report
 from onceward.web.exchanges import open_exchange
 
 __all__ = ["IdempotencyMiddleware"]
-
-log = logging.getLogger("onceward")
-
-Scope = MutableMapping[str, Any]
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
-App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 
 class IdempotencyMiddleware:
@@ -62,6 +46,10 @@ class IdempotencyMiddleware:
             or scope["method"] not in self._methods
             or (self._only and not self._only(scope))
         ):
+            if scope["type"] == "lifespan":
+                return await checked_lifespan(
+                    self.app, partial(check_tables, self._store), scope, receive, send
+                )
             return await self.app(scope, receive, send)
         call = ProtectedCall(self._route, scope, receive, send)
         try:
@@ -77,169 +65,4 @@ class IdempotencyMiddleware:
         except OncewardError as error:
             if call.answered:
                 raise
-            await send_problem(send, error)
-
-
-class ClientGone(Exception):
-    """The client left before its request was whole."""
-
-
-class _Unwind(BaseException):
-    """Stops an application whose answer will not be sent, before it starts its background tasks."""
-
-
-class ProtectedCall:
-    """Runs an ASGI application inside an exchange, and holds its answer back until that is settled."""
-
-    def __init__(self, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
-        self._route, self._scope, self._receive, self._send = route, scope, receive, send
-        self.body = b""
-        self.answered = False
-
-    async def read(self, caller: str) -> Claim | None:
-        route, scope = self._route, self._scope
-        keys, content_type, length = [], "", b""
-        for name, value in scope["headers"]:
-            if name == b"idempotency-key":
-                keys.append(value.decode("latin-1"))
-            elif name == b"content-type":
-                content_type = content_type or value.decode("latin-1")
-            elif name == b"content-length":
-                length = value
-        key = route.key(keys)
-        if length.isdigit():
-            route.check_body_size(int(length[:20]))
-        self.body = await read_body(self._receive, route.check_body_size)
-        return route.claim(
-            caller, key, scope["method"], scope["path"], scope["query_string"], content_type, self.body
-        )
-
-    async def run(self, app: App, exchange: Exchange) -> Answer | None:
-        """Gives the answer to replay, or None when the application's own was sent."""
-        scope = self._scope
-        if extensions := scope.get("extensions"):  # a body sent by path, or trailers, could not be recorded
-            scope["extensions"] = {k: v for k, v in extensions.items() if not k.startswith("http.response.")}
-        pristine = dict(scope)
-        try:
-            while (replayed := await exchange.replay()) is None:
-                await self._attempt(app, exchange)
-                if self.answered:
-                    return None
-                scope.clear()
-                scope.update(pristine)
-            return replayed
-        finally:
-            await exchange.holder.close()
-
-    async def _attempt(self, app: App, exchange: Exchange) -> None:
-        self._exchange, self._body_given = exchange, False
-        self._start: Message | None = None
-        self._chunks: list[bytes] = []
-        self._size_bytes = 0
-        self._complete = self._unwinding = False
-        self._refusal: Exception | None = None
-        error: Exception | None = None
-        outside = CURRENT.set(exchange.holder.transaction)
-        try:
-            await app(self._scope, self._receive_again, self._capture)
-        except (Exception, _Unwind, BaseExceptionGroup) as raised:
-            if self.answered or not (self._unwinding or isinstance(raised, Exception)):
-                raise
-            error = raised if isinstance(raised, Exception) else None
-        finally:
-            CURRENT.reset(outside)
-        if self._refusal:
-            raise self._refusal
-        if not (self.answered or self._unwinding):
-            await self._settle_failure(error)
-
-    async def _settle_failure(self, error: Exception | None) -> None:
-        if error is None and self._complete:
-            await self._settle()
-        elif not await self._exchange.holder.abandon(error):
-            if error is None:
-                raise SetupError("The application returned without a whole response.")
-            if isinstance(error, BaseExceptionGroup):
-                error = next((cause for cause in causes(error) if isinstance(cause, OncewardError)), error)
-            if self._complete and not isinstance(error, OncewardError):
-                await self._deliver()  # the application's own error page
-            raise error
-
-    async def _receive_again(self) -> Message:
-        if self._body_given:
-            return await self._receive()
-        self._body_given = True
-        return {"type": "http.request", "body": self.body, "more_body": False}
-
-    async def _capture(self, message: Message) -> None:
-        if self._unwinding:
-            raise _Unwind
-        try:
-            if message["type"] == "http.response.start":
-                self._start = message
-            elif message["type"] == "http.response.body" and self._start and not self._complete:
-                await self._capture_body(self._start, message)
-        except Exception as error:
-            if self.answered:
-                raise
-            self._refusal, self._unwinding = error, True
-        if self._unwinding:
-            raise _Unwind
-
-    async def _capture_body(self, start: Message, message: Message) -> None:
-        self._chunks.append(chunk := message.get("body", b""))
-        self._size_bytes += len(chunk)
-        self._complete = not message.get("more_body", False)
-        self._exchange.check_answer_size(self._size_bytes)
-        if start["status"] >= 500:
-            return  # an error page comes before its error, which may call for a retry or a problem document
-        if self._complete:
-            await self._settle()
-            self._unwinding = not self.answered
-        elif not any(name.lower() == b"content-length" for name, _ in start.get("headers", ())):
-            raise stream_refused()
-
-    async def _settle(self) -> None:
-        assert self._start is not None
-        headers = [
-            (name.decode("latin-1"), value.decode("latin-1"))
-            for name, value in self._start.get("headers", ())
-        ]
-        self._chunks = [b"".join(self._chunks)]
-        # Starlette's router leaves these marks.
-        unrouted = "router" in self._scope and "endpoint" not in self._scope and self._start["status"] == 404
-        answer = Answer(self._start["status"], headers, self._chunks[0])
-        if await self._exchange.settle(answer, handled=not unrouted):
-            await self._exchange.holder.close()
-            await self._deliver()
-
-    async def _deliver(self) -> None:
-        assert self._start is not None
-        self.answered = True
-        await self._send(self._start)
-        await self._send({"type": "http.response.body", "body": b"".join(self._chunks)})
-
-
-async def read_body(receive: Receive, check_size: Callable[[int], None]) -> bytes:
-    chunks, size_bytes = [], 0
-    while True:
-        message = await receive()
-        if message["type"] != "http.request":
-            raise ClientGone
-        chunks.append(message.get("body", b""))
-        size_bytes += len(chunks[-1])
-        check_size(size_bytes)
-        if not message.get("more_body", False):
-            return b"".join(chunks)
-
-
-async def send_answer(send: Send, answer: Answer) -> None:
-    headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in answer.headers]
-    await send({"type": "http.response.start", "status": answer.status, "headers": headers})
-    await send({"type": "http.response.body", "body": answer.body})
-
-
-async def send_problem(send: Send, error: OncewardError) -> None:
-    if error.status == 500:
-        log.error("%s", error)
-    await send_answer(send, problem_answer(error))
+            await send_answer(send, report(error))

@@ -7,6 +7,7 @@ import time
 
 import asyncpg
 import psycopg_pool
+from sqlalchemy.ext.asyncio import AsyncSession
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
@@ -17,25 +18,29 @@ from starlette.routing import Route
 
 from onceward import AsyncOnceward, Onceward
 from onceward.web.asgi import IdempotencyMiddleware
+from tests.http.apps.engines import AsyncSessionHandler, make_engine
 from tests.http.contract import DATABASE_URL, OPTIONS, POOL_SIZE, ROUTES, caller_query, play, play_async
 
-DRIVER = os.environ["DRIVER"]
+DRIVER = os.environ.get("DRIVER")
 
 
 class Undo(Exception):
     pass
 
 
+def refuse(status):
+    raise HTTPException(status)
+
+
 class Handler:
+    refuse = staticmethod(refuse)
+
     def __init__(self, once):
         self.on_commit, self.mark_final, self.preconditions = (
             once.on_commit,
             once.mark_final,
             once.preconditions,
         )
-
-    def refuse(self, status):
-        raise HTTPException(status)
 
 
 class SyncHandler(Handler):
@@ -99,6 +104,9 @@ def respond(reply):
 
 def build(once, pool):
     async def perform(headers, protected):
+        if DRIVER == "sqlalchemy":
+            async with AsyncSession(pool) as session:
+                return await play_async(AsyncSessionHandler(once, session, refuse), headers)
         if DRIVER == "psycopg-sync":
             return await run_in_threadpool(play, SyncHandler(once, pool), headers)
         return await play_async(AsyncHandler(once, pool, protected), headers)
@@ -111,6 +119,9 @@ def build(once, pool):
             return connection.execute(statement).fetchall()
 
     async def query(statement):
+        if DRIVER == "sqlalchemy":
+            async with pool.connect() as connection:
+                return (await connection.exec_driver_sql(statement)).all()
         if DRIVER == "psycopg-sync":
             return await asyncio.to_thread(query_sync, statement)
         if DRIVER == "asyncpg":
@@ -141,7 +152,7 @@ async def lifespan(app):
         once = Onceward(pool, **OPTIONS)
         once.migrate()
     else:
-        pool = None
+        pool = make_engine(asynchronous=True) if DRIVER == "sqlalchemy" else None
         if DRIVER == "asyncpg":
             pool = await asyncpg.create_pool(DATABASE_URL, min_size=0, max_size=POOL_SIZE)
         once = AsyncOnceward(pool or DATABASE_URL, **OPTIONS)

@@ -1,0 +1,93 @@
+"""The parts that run inside FastAPI's handling: a dependency that claims, and the endpoint's wrapper."""
+
+import functools
+import inspect
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Annotated, Any
+
+from fastapi import Depends, Request
+
+from onceward.web.asgi_call import Scope
+from onceward.web.decorator import SAFE_METHODS, Handler, Protection
+from onceward.web.late import LateExchange
+
+PASS = "onceward.pass"
+PARAMETER = "onceward_request"
+
+
+@dataclass(slots=True)
+class Pass:
+    """One run of FastAPI's handling of a protected request. It is kept in the ASGI scope."""
+
+    exchange: LateExchange
+    protection: Protection
+    dependencies_open: bool = False
+
+
+def scope_dependency(scope: Handler) -> Handler:
+    async def identify(request: Request, caller: Annotated[Any, Depends(scope)]) -> AsyncIterator[Scope]:
+        this: Pass | None = request.scope.get(PASS)
+        if this is None:
+            yield request.scope
+            return
+        _exit_dependencies_before_the_answer(request.scope)
+        await this.exchange.identify(caller)
+        # It exits when the application's own dependencies do, so the route can tell that they have.
+        this.dependencies_open = True
+        try:
+            yield request.scope
+        finally:
+            this.dependencies_open = False
+
+    return identify
+
+
+def _exit_dependencies_before_the_answer(scope: Scope) -> None:
+    """FastAPI exits them after it, when `yield session; session.commit()` would be too late for the key."""
+    before: AsyncExitStack | None = scope.get("fastapi_function_astack")
+    after: AsyncExitStack | None = scope.get("fastapi_inner_astack")
+    if before is not None and after is not None:
+        innermost = before.pop_all()
+        before.push_async_exit(after)
+        before.push_async_exit(innermost)
+
+
+def protect_endpoint(protection: Protection, identify: Handler) -> Handler:
+    handler = protection.handler
+
+    def enter(scope: Scope | None) -> None:
+        this: Pass | None = scope.get(PASS) if scope else None
+        if this is not None and this.protection is protection:
+            this.exchange.enter()
+        elif not scope or scope.get("method") not in SAFE_METHODS:
+            raise protection.out_of_reach()
+
+    async def endpoint_async(*args: Any, **values: Any) -> Any:
+        enter(values.pop(PARAMETER, None))
+        return await handler(*args, **values)
+
+    def endpoint_sync(*args: Any, **values: Any) -> Any:
+        enter(values.pop(PARAMETER, None))
+        return handler(*args, **values)
+
+    is_async = any(
+        map(inspect.iscoroutinefunction, (handler, inspect.unwrap(handler), type(handler).__call__))
+    )
+    endpoint = functools.wraps(handler)(endpoint_async if is_async else endpoint_sync)
+    vars(endpoint)["__signature__"] = _with_dependency(inspect.signature(handler), identify)
+    return endpoint
+
+
+def _with_dependency(signature: inspect.Signature, identify: Handler) -> inspect.Signature:
+    """It goes first, so that the endpoint's other dependencies run under the key."""
+    given = list(signature.parameters.values())
+    receiver = given[:1] if given and given[0].name in ("self", "cls") else []
+    rest = [
+        each if each.kind is Parameter.VAR_KEYWORD else each.replace(kind=Parameter.KEYWORD_ONLY)
+        for each in given[len(receiver) :]
+    ]
+    ours = Parameter(PARAMETER, Parameter.KEYWORD_ONLY, default=Depends(identify))
+    return signature.replace(parameters=[*receiver, ours, *rest])

@@ -1,0 +1,98 @@
+"""The part that runs around FastAPI's handling of a protected route."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+from fastapi import Request
+from starlette.concurrency import run_in_threadpool
+
+from onceward.core.errors import InvalidKey, InvalidRequest, MissingKey, OncewardError, SetupError
+from onceward.core.http import REPLAYED, check_replay
+from onceward.core.records import Claim
+from onceward.web.asgi_call import (
+    App,
+    ClientGone,
+    Message,
+    ProtectedCall,
+    Receive,
+    Scope,
+    Send,
+    body_once,
+    send_answer,
+)
+from onceward.web.decorator import SAFE_METHODS, Protection
+from onceward.web.fastapi.endpoint import PASS, Pass
+from onceward.web.fastapi.review import Review
+from onceward.web.late import DENIALS, Guarded, HandlerSkipped, LateExchange
+
+
+class ProtectedRoute:
+    """Takes the place of an `APIRoute`'s `handle`. Its errors go to the application's exception handlers."""
+
+    def __init__(self, handle: App, protection: Protection) -> None:
+        self._handle, self._protection = handle, protection
+        self._methods: set[str] = set()
+        self._review = Review()
+
+    def include(self, served: Any) -> None:
+        """`served` is the route with what one inclusion of its router added."""
+        self._methods |= served.methods - SAFE_METHODS
+        self._review.include(served)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] not in self._methods:
+            return await self._handle(scope, receive, send)
+        guarded = self._guarded(scope)
+        scope.setdefault("state", {})
+        call = ProtectedCall(guarded.route, scope, receive, send)
+        claim: Claim | OncewardError | None
+        try:
+            claim = await call.read("")
+        except ClientGone:
+            return None
+        except (MissingKey, InvalidKey, InvalidRequest) as error:
+            claim = error  # authentication comes first
+        credentials = [value for name, value in scope["headers"] if name == b"authorization"]
+        exchange = LateExchange(guarded, claim, str(hash(tuple(credentials))))
+        if answer := await call.run(partial(self._make_pass, exchange, call.body), exchange):
+            if (hook := guarded.route.authorize_replay) and REPLAYED in answer.headers:
+                verdict = await run_in_threadpool(hook, Request(scope, body_once(call.body, receive)))
+                check_replay(await verdict if inspect.isawaitable(verdict) else verdict)
+            await send_answer(send, answer)
+        return None
+
+    def _guarded(self, scope: Scope) -> Guarded:
+        mount = vars(scope["app"]).get("_onceward_mounts", {}).get(self._protection.decorator)
+        if mount is None:
+            raise self._protection.out_of_reach()
+        guarded: Guarded = mount.require_binding().guarded(self._protection)
+        return guarded
+
+    async def _make_pass(
+        self, exchange: LateExchange, body: bytes, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        scope[PASS] = this = Pass(exchange, self._protection)
+        answering = False
+
+        async def send_checked(message: Message) -> None:
+            nonlocal answering
+            if message["type"] == "http.response.start":
+                answering = True
+                if this.dependencies_open:
+                    raise SetupError(
+                        "This version of FastAPI answers before its dependencies exit, so their commits "
+                        "would be apart from the key. The request was rolled back. Upgrade Onceward."
+                    )
+                if not exchange.entered and message["status"] not in DENIALS:
+                    await self._review(exchange, scope, body)
+            await send(message)
+
+        try:
+            await self._handle(scope, receive, send_checked)
+        except Exception as error:
+            if not (answering or exchange.entered or isinstance(error, HandlerSkipped)):
+                await self._review(exchange, scope, body)
+            raise
+        finally:
+            del scope[PASS]

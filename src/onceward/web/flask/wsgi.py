@@ -1,0 +1,207 @@
+"""Runs Flask's whole handling of a protected request inside the transaction.
+
+That reaches from `before_request` to teardown, so whichever of them uses or commits the application's
+session does so with the key, and an attempt that is made again starts with a fresh `g` and session.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from io import BytesIO
+from typing import Any
+
+from flask import Flask, Request, Response
+from werkzeug.exceptions import ClientDisconnected, HTTPException
+from werkzeug.http import HTTP_STATUS_CODES
+from werkzeug.wsgi import ClosingIterator, get_input_stream
+
+from onceward.core.errors import InvalidKey, InvalidRequest, MissingKey, OncewardError, SetupError
+from onceward.core.http import Route, stream_refused
+from onceward.core.keys import split_joined
+from onceward.core.records import Answer, Claim
+from onceward.core.runner import run_sync
+from onceward.core.transaction import CURRENT
+from onceward.web.decorator import SAFE_METHODS, Binding, Decorator, Handler, Protection, protection_of
+from onceward.web.late import LateExchange
+
+Environ = dict[str, Any]
+StartResponse = Callable[..., Any]
+
+PASS = "onceward.pass"
+_READ_BYTES = 1 << 16
+
+
+@dataclass(slots=True)
+class Pass:
+    """One run of Flask's handling of a protected request. It is kept in the WSGI environment."""
+
+    exchange: LateExchange
+    protection: Protection
+    error: Exception | None = None  # what was turned into a 500, or into a problem document
+    response: Response | None = None
+    status_line: str = ""
+    headers: list[tuple[str, str]] | None = None
+    output: Iterable[bytes] = ()
+
+    def note_response(self, response: Response) -> Response:
+        self.response = response
+        return response
+
+    def start_response(
+        self, status_line: str, headers: list[tuple[str, str]], exc_info: object = None
+    ) -> Any:
+        self.status_line, self.headers = status_line, headers
+
+    def answer(self) -> Answer:
+        body = bytearray()
+        for chunk in self.output:
+            if chunk and not any(name.lower() == "content-length" for name, _ in self.headers or ()):
+                raise stream_refused()
+            body += chunk
+            self.exchange.check_answer_size(len(body))
+        return Answer(int(self.status_line[:3]), self.headers or [], bytes(body))
+
+    def discard(self) -> None:
+        if self.response is not None:
+            self.response._on_close.clear()  # `call_on_close` is for work that follows a commit
+        getattr(self.output, "close", _nothing)()
+
+
+def _nothing() -> None:
+    pass
+
+
+def _handlers(app: Flask) -> Iterator[tuple[Any, str, Handler]]:
+    """Each rule and method, with the function that would carry the decorator."""
+    for rule in app.url_map.iter_rules():
+        view = app.view_functions.get(rule.endpoint)
+        kind = getattr(view, "view_class", None)
+        for method in rule.methods or ("POST", "PUT", "PATCH", "DELETE"):
+            layers = view, getattr(kind, "dispatch_request", None), getattr(kind, method.lower(), None)
+            yield from ((rule, method, layer) for layer in layers if layer is not None)
+
+
+def routed(app: Flask) -> Iterator[tuple[Handler, Collection[str]]]:
+    return ((handler, [method]) for _, method, handler in _handlers(app))
+
+
+class ProtectedViews:
+    """Takes the place of `app.wsgi_app`."""
+
+    def __init__(self, decorator: Decorator, app: Flask, binding: Binding) -> None:
+        self._decorator, self._app, self._binding, self._inner = decorator, app, binding, app.wsgi_app
+
+    @cached_property
+    def _views(self) -> tuple[tuple[str, ...], dict[tuple[str, str], Protection]]:
+        """How protected paths start, and the protections. Flask allows no new route after a request."""
+        self._decorator._check_placement(routed(self._app))
+        prefixes: set[str] = set()
+        protections: dict[tuple[str, str], Protection] = {}
+        for rule, method, handler in _handlers(self._app):
+            found = protection_of(handler)
+            if found and found.decorator is self._decorator and method not in SAFE_METHODS:
+                if protections.setdefault((rule.endpoint, method), found) is not found:
+                    raise SetupError(f"{rule.endpoint} has @idempotent twice. Remove one.")
+                prefixes.add(rule.rule.partition("<")[0].strip("/").encode().decode("latin-1"))
+        return tuple(prefixes), protections
+
+    def __call__(self, environ: Environ, start_response: StartResponse) -> Iterable[bytes]:
+        prefixes, protections = self._views
+        method = environ["REQUEST_METHOD"].upper()
+        if method in SAFE_METHODS or not environ.get("PATH_INFO", "").lstrip("/").startswith(prefixes):
+            return self._inner(environ, start_response)
+        request = self._app.request_class(environ, populate_request=False, shallow=True)
+        protection = protections.get((self._endpoint(request), method))
+        if protection is None:
+            return self._inner(environ, start_response)
+        try:
+            return self._serve(protection, request, start_response)
+        except Exception as error:
+            environ.pop(PASS, None)
+            return self._render(error, environ)(environ, start_response)
+
+    def _endpoint(self, request: Request) -> Any:
+        try:
+            urls = self._app.create_url_adapter(request)
+            return urls and urls.match()[0]
+        except HTTPException:
+            return None
+
+    def _serve(
+        self, protection: Protection, request: Request, start_response: StartResponse
+    ) -> Iterable[bytes]:
+        guarded, environ = self._binding.guarded(protection), request.environ
+        body = _read_body(request, guarded.route)
+        line = str(hash((environ.get("HTTP_AUTHORIZATION"), environ.get("HTTP_COOKIE"))))
+        exchange = LateExchange(guarded, _claim(request, guarded.route, body), line)
+        pristine = dict(environ)
+        try:
+            while (replayed := run_sync(exchange.replay())) is None:
+                environ.clear()
+                this = Pass(exchange, protection)
+                environ.update(pristine, **{PASS: this, "wsgi.input": BytesIO(body)})
+                if answer := self._make_pass(this, environ):
+                    start_response(this.status_line, this.headers)
+                    return ClosingIterator([answer.body], getattr(this.output, "close", None))
+        finally:
+            run_sync(exchange.close())
+        reason = HTTP_STATUS_CODES.get(replayed.status, "UNKNOWN").upper()
+        start_response(f"{replayed.status} {reason}", list(replayed.headers))
+        return [replayed.body]
+
+    def _make_pass(self, this: Pass, environ: Environ) -> Answer | None:
+        """The answer to send, or None to start again."""
+        exchange, stands = this.exchange, False
+        try:
+            try:
+                answer = self._run_flask(this, environ)
+            except Exception as error:
+                if run_sync(exchange.abandon(error)):
+                    return None
+                raise
+            if this.error is None:
+                stands = run_sync(exchange.settle(answer))
+            else:
+                stands = not run_sync(exchange.abandon(this.error))
+            return answer if stands else None
+        finally:
+            if not stands:
+                this.discard()
+
+    def _run_flask(self, this: Pass, environ: Environ) -> Answer:
+        outside = CURRENT.set(this.exchange.transaction)
+        try:
+            this.output = self._inner(environ, this.start_response)
+            return this.answer()
+        finally:
+            CURRENT.reset(outside)
+
+    def _render(self, error: Exception, environ: Environ) -> Response:
+        """Through the application's error handlers and `after_request`, which may add CORS headers."""
+        app = self._app
+        with app.request_context(environ):
+            try:
+                return app.finalize_request(app.handle_user_exception(error), from_error_handler=True)
+            except Exception as unhandled:
+                return app.handle_exception(unhandled)
+
+
+def _read_body(request: Request, route: Route) -> bytes:
+    declared = request.content_length or 0
+    route.check_body_size(declared)
+    stream, body = get_input_stream(request.environ), bytearray()
+    while chunk := stream.read(_READ_BYTES):
+        body += chunk
+        route.check_body_size(len(body))
+    if len(body) < declared:
+        raise ClientDisconnected
+    return bytes(body)
+
+
+def _claim(request: Request, route: Route, body: bytes) -> Claim | OncewardError | None:
+    try:
+        key = route.key(split_joined(request.environ.get("HTTP_IDEMPOTENCY_KEY")))
+        path, content_type = request.root_path + request.path, request.content_type or ""
+        return route.claim("", key, request.method, path, request.query_string, content_type, body)
+    except (MissingKey, InvalidKey, InvalidRequest) as error:
+        return error  # authentication comes first
