@@ -1,5 +1,6 @@
 """Events as they are emitted and stored, and what can go wrong with one."""
 
+import math
 import os
 import time
 from datetime import datetime
@@ -98,7 +99,18 @@ def check_label(what: Literal["event type", "destination", "stream"], value: obj
         ) from None
 
 
-_to_json = msgspec.json.Encoder(enc_hook=lambda value: plain(value, hidden_fields=False)).encode
+def _plain(value: object) -> object:
+    return None if type(value) is msgspec.Raw else plain(value, hidden_fields=False)
+
+
+def _finite(tree: object) -> bool:
+    """msgspec would write NaN and infinity as null."""
+    if isinstance(tree, dict | list | tuple):
+        return all(map(_finite, tree.values() if isinstance(tree, dict) else tree))
+    return not isinstance(tree, float) or math.isfinite(tree)
+
+
+_to_json = msgspec.json.Encoder(enc_hook=_plain).encode
 
 
 def row_for(event: Event, max_bytes: int) -> dict[str, Any]:
@@ -108,6 +120,10 @@ def row_for(event: Event, max_bytes: int) -> dict[str, Any]:
         raise SetupError(f"An event's data must be JSON, but it holds {unfit.what}.") from None
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError) as error:
         raise SetupError(f"An event's data must be JSON, and this is not: {type(error).__name__}.") from error
+    if b"null" in body and not _finite(msgspec.to_builtins(event.data, enc_hook=_plain)):
+        raise SetupError(
+            "An event's data holds a float that is not a finite number, which JSON cannot carry."
+        )
     if len(body) > max_bytes:
         raise SetupError(f"An event's data is over {max_bytes} bytes. Send less, or raise max_result_bytes.")
     return {

@@ -8,7 +8,7 @@ import msgspec
 
 from onceward.core import batch, protocol
 from onceward.core.attempts import Attempts
-from onceward.core.batch import Item, Result, one_each
+from onceward.core.batch import BatchWork, Item, Result, one_each
 from onceward.core.batcher import Gatherer
 from onceward.core.errors import (
     InvalidKey,
@@ -21,7 +21,7 @@ from onceward.core.errors import (
 from onceward.core.fingerprint import fingerprint_payload, fingerprint_request
 from onceward.core.keys import check_key, check_name
 from onceward.core.records import Outcome
-from onceward.core.runner import blocking
+from onceward.core.runner import SYNC, blocking, run_sync
 from onceward.core.settings import Duration, seconds
 from onceward.core.store import Store
 
@@ -62,6 +62,9 @@ class _Operations:
     ) -> None:
         self._store, self._handler, self._batched = store, handler, batched
         self.name, self._retention_s = check_name("operation", name), seconds("retention", retention)
+        self._work: BatchWork = self._handle_due
+        if store.runner is SYNC:
+            self._work = lambda connection, items: run_sync(self._handle_due(connection, items))
         self._gatherer = Gatherer(store, store.runner, self._work, _GATHERED_MESSAGES, _GATHER_TIMEOUT_S)
 
     def _item(self, message: Message) -> Item:
@@ -79,7 +82,7 @@ class _Operations:
             retention=self._retention_s,
         )
 
-    async def _work(self, connection: Any, items: list[Item]) -> Any:
+    async def _handle_due(self, connection: Any, items: list[Item]) -> Any:
         messages = [item.context for item in items]
         if not self._batched:
             return [await self._call(connection, message) for message in messages]

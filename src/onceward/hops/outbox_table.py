@@ -85,13 +85,13 @@ class Table:
                 taken.append(each)
                 room_bytes -= each.size
         if large := [each.seq for each in taken if each.body is None]:
-            bodies = {seq: body for seq, body in await self.fetch("bodies", large)}
+            bodies = {row[0]: row[1] for row in await self.fetch("bodies", large)}
             taken = [each._replace(body=bodies.get(each.seq, each.body)) for each in taken]
         return taken, bool(taken or held) and (len(found) == most or room_bytes <= 0)
 
     async def _hold_those_behind(self, seqs: list[int]) -> tuple[Collection[int], int]:
         ahead = {seq: head for seq, head in await self.fetch("heads", seqs) if head != seq}
-        # A head that is locked elsewhere may be leaving now. Those behind it stay pending until the next look.
+        # A head that is locked elsewhere may be leaving now. Those behind it wait for the next look.
         heads = await self.fetch("lock_unsent", set(ahead.values()))
         staying = {seq for seq, expires_at_ms in heads if expires_at_ms is None}
         return ahead, await self.change("hold", [seq for seq, head in ahead.items() if head in staying])
