@@ -47,6 +47,7 @@ class RouteOptions(TypedDict, total=False):
     recorded_statuses: Collection[int]
     max_body_bytes: int
     authorize_replay: Callable[..., Any] | None
+    other_databases: Collection[Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +63,7 @@ class Route:
     max_body_bytes: int
     max_result_bytes: int
     authorize_replay: Callable[..., Any] | None
+    other_databases: tuple[object, ...]
 
     @classmethod
     def of(cls, settings: Settings, effects: Effects | None, **options: Unpack[RouteOptions]) -> Self:
@@ -74,6 +76,8 @@ class Route:
         retention, exclude = options.get("retention"), options.get("exclude", ())
         if isinstance(exclude, str):
             raise SetupError("exclude must be a list of field names, not one string.")
+        if not isinstance(other_databases := options.get("other_databases", ()), Collection):
+            raise SetupError("other_databases must be a list, such as [audit_engine].")
         return cls(
             effects=effects,
             required=options.get("required", True),
@@ -86,6 +90,7 @@ class Route:
             max_body_bytes=count("max_body_bytes", options.get("max_body_bytes", 10 << 20)),
             max_result_bytes=settings.max_result_bytes,
             authorize_replay=options.get("authorize_replay"),
+            other_databases=tuple(other_databases),
         )
 
     def key(self, header_values: Sequence[str]) -> str | None:
@@ -150,6 +155,8 @@ class Exchange:
         """The recorded answer, or None when the handler should run."""
         result = await self.holder.claim()
         if result is None:
+            if self._route.other_databases and (transaction := self.holder.transaction):
+                transaction.other_databases = self._route.other_databases
             return None
         answer = decode_result(result)
         if not isinstance(answer, Answer):

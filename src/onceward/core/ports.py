@@ -208,11 +208,5 @@ class Driver(ABC):
     async def connect(self, *, read_only: bool = False) -> Link:
         """Raises Unavailable if no connection can be had."""
 
-    def watch_earlier_work(self) -> None:  # noqa: B027
-        """At set-up, for a sync framework that uses the database before the claim. See `set_aside`."""
-
-    def set_aside(self) -> None:  # noqa: B027
-        """Just before the claim: make the connections that this thread holds join the coming transaction."""
-
     async def close(self) -> None:  # noqa: B027
         """Close what the driver opened itself."""

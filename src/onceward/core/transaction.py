@@ -59,6 +59,8 @@ def ended_early() -> SetupError:
 
 
 class Transaction:
+    other_databases: tuple[object, ...] = ()  # where the route allows commits apart from the key
+
     def __init__(self, store: Store, link: Link) -> None:
         self.store = store
         self.link = link
