@@ -11,6 +11,7 @@ _COMMANDS = {
     "tenants": "tenants",
     "migrate": "migrate",
     "keys": "keys",
+    "operations": "operations",
     "events": "events",
     "audit": "audit",
     "check": "check",
