@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from bench.harness import Stage
+from bench.harness import Settings, Stage
 from bench.transfers import OPENING_BALANCE, Row, TransferServer
 from tests.support.processes import onceward_serve
 
-PAGE_SIZE = 100
+PAGE_SIZE = 1000
 SET_UP_THREADS = 4
 COMMAND_TIMEOUT_SECONDS = 600
 
@@ -20,27 +20,31 @@ COMMAND_TIMEOUT_SECONDS = 600
 @contextlib.contextmanager
 def service(stage: Stage, *options: object) -> Iterator[TransferServer]:
     """`onceward serve` on PostgreSQL, with further options."""
-    with stage.postgres.database() as url:
-        api_key = _onceward("tenants", "add", "bench", "--db", url).strip()
-        headers = {"Authorization": f"Bearer {api_key}"}
-        with (
-            onceward_serve("--db", url, *options) as process,
-            httpx.Client(base_url=process.url, headers=headers, timeout=60, trust_env=False) as client,
-        ):
+    with stage.postgres.database() as url, serving(url, stage.settings, *options) as server:
+        yield server
 
-            def open_account(number: int) -> None:
-                client.post(
-                    "/accounts", json={"id": str(number), "balance": OPENING_BALANCE}
-                ).raise_for_status()
 
-            def books() -> tuple[list[Row], dict[str, int]]:
-                _onceward("audit", "--db", url)
-                rows = [(t["id"], t["from"], t["to"], t["amount"]) for t in _listed(client, "/transfers")]
-                return rows, {account["id"]: account["balance"] for account in _listed(client, "/accounts")}
+@contextlib.contextmanager
+def serving(url: str, settings: Settings, *options: object) -> Iterator[TransferServer]:
+    """The same on any empty database."""
+    api_key = _onceward("tenants", "add", "bench", "--db", url).strip()
+    headers = {"Authorization": f"Bearer {api_key}"}
+    with (
+        onceward_serve("--db", url, *options) as process,
+        httpx.Client(base_url=process.url, headers=headers, timeout=60, trust_env=False) as client,
+    ):
 
-            with ThreadPoolExecutor(SET_UP_THREADS) as threads:
-                list(threads.map(open_account, range(1, stage.settings.accounts + 1)))
-            yield TransferServer(process, stage.settings, books, headers=headers)
+        def open_account(number: int) -> None:
+            client.post("/accounts", json={"id": str(number), "balance": OPENING_BALANCE}).raise_for_status()
+
+        def books() -> tuple[list[Row], dict[str, int]]:
+            _onceward("audit", "--db", url)
+            rows = [(t["id"], t["from"], t["to"], t["amount"]) for t in _listed(client, "/transfers")]
+            return rows, {account["id"]: account["balance"] for account in _listed(client, "/accounts")}
+
+        with ThreadPoolExecutor(SET_UP_THREADS) as threads:
+            list(threads.map(open_account, range(1, settings.accounts + 1)))
+        yield TransferServer(process, settings, books, headers=headers)
 
 
 def _listed(client: httpx.Client, path: str) -> Iterator[dict]:

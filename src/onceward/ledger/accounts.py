@@ -3,7 +3,7 @@
 from onceward.ledger.database import Sql
 from onceward.ledger.models import Account, NewAccount, Page, PageQuery
 from onceward.ledger.pages import last_id, page_of
-from onceward.ledger.postings import EQUITY, OPENING_PREFIX, new_id
+from onceward.ledger.postings import EQUITY, OPENING_PREFIX, new_ids
 from onceward.ledger.tenants import Tenant
 
 _KIND = "accounts"
@@ -25,7 +25,7 @@ async def create(sql: Sql, tenant: Tenant, new: NewAccount) -> Account | None:
     if new.balance:
         await sql.rows(
             "INSERT INTO ledger_entries VALUES ($1, $3, $2, $4), ($1, $5, $2, $6)",
-            *(tenant.id, new_id(OPENING_PREFIX), EQUITY, -new.balance, new.id, new.balance),
+            *(tenant.id, next(new_ids(OPENING_PREFIX)), EQUITY, -new.balance, new.id, new.balance),
         )
     return Account(*row)
 

@@ -5,7 +5,7 @@ import logging
 import time
 from urllib.parse import unquote_to_bytes
 
-from onceward import Answer, OncewardError, OutcomeUnknown
+from onceward import Answer, OncewardError, OutcomeUnknown, Unavailable
 from onceward.ledger.answers import with_headers
 from onceward.ledger.problems import MethodNotAllowed, NotFound, RequestTimeout, Unauthorized
 from onceward.ledger.request import ClientGone, Message, Receive, Request, Send
@@ -24,10 +24,11 @@ class App:
         self._service = Service(settings)
         self._deadline_s = settings.deadline_s
         self._quiet_until_s = 0.0
-        # A path with a parameter is filed under what comes before it, such as "/accounts/".
-        self._routes: dict[str, dict[str, Route]] = {}
+        self._by_path: dict[str, dict[str, Route]] = {}
+        self._by_collection: dict[str, dict[str, Route]] = {}  # paths with a parameter
         for route in ROUTES:
-            methods = self._routes.setdefault(route.path.partition("{")[0], {})
+            collection, has_parameter, _ = route.path.partition("/{")
+            methods = (self._by_collection if has_parameter else self._by_path).setdefault(collection, {})
             methods[route.method] = route
             if route.method == "GET":
                 methods["HEAD"] = route
@@ -47,13 +48,13 @@ class App:
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
-        await send({"type": "lifespan.startup.complete"})
-        await receive()
-        await self._service.once.close()
+        async with self._service.running():
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
         await send({"type": "lifespan.shutdown.complete"})
 
     async def _answer(self, scope: Message, receive: Receive) -> Answer:
-        methods, tail = self._routes.get(scope["path"]), ""
+        methods, tail = self._by_path.get(scope["path"]), ""
         if methods is None:
             methods, tail = self._with_parameter(scope["raw_path"])
         route = methods.get(scope["method"])
@@ -68,6 +69,8 @@ class App:
         except TimeoutError:
             if request.receiving:
                 raise RequestTimeout("The body came too slowly. Nothing changed; send it again.") from None
+            if route.method == "GET":
+                raise Unavailable("The database took too long. Try again.") from None
             raise OutcomeUnknown(
                 "The database took too long, so a change may or may not have taken effect. "
                 "Retry under the same key to find out."
@@ -79,7 +82,7 @@ class App:
         except UnicodeError:
             raise NotFound("The path is not percent-encoded UTF-8.") from None
         collection, _, tail = path[1:].partition("/")
-        methods = self._routes.get(f"/{collection}/") if collection else None
+        methods = (self._by_collection if tail else self._by_path).get(f"/{collection}")
         if methods is None or "\0" in tail:
             raise NotFound("There is nothing at this path. /openapi.json lists what there is.")
         return methods, tail

@@ -70,6 +70,10 @@ class Authenticator:
                 round.owners = await self._once.atomic(
                     lambda connection: tenants.owners(Sql.on(connection), list(round.digests)), read_only=True
                 )
+        except TimeoutError:
+            round.error = Unavailable(
+                "The database took too long. Nothing changed; retry under the same key."
+            )
         except Exception as error:
             round.error = error
         round.done.set()

@@ -2,7 +2,7 @@
 
 import json
 import re
-from codecs import BOM_UTF8
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 from urllib.parse import parse_qsl
@@ -44,6 +44,8 @@ class Reader(Generic[Model]):
         body = body.removeprefix(BOM_UTF8).strip()
         if not body:
             raise InvalidRequest("The body is empty. Send a JSON object or a form.")
+        if body.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+            raise InvalidRequest("The body is UTF-16. Send UTF-8.")
         if media_type == "application/json" or media_type.endswith("+json"):
             return self._json(body)
         if media_type not in _UNTELLING_TYPES:

@@ -2,8 +2,9 @@
 
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import count
 
 from onceward.ledger.database import Postgres, Rows, Sql, Sqlite
 from onceward.ledger.models import Transfer
@@ -15,9 +16,10 @@ TRANSFER_PREFIX, OPENING_PREFIX = "tr_", "op_"
 Owned = tuple[int, str]  # a tenant's id, and an account id or a reference of that tenant's
 
 
-def new_id(prefix: str) -> str:
-    """Ids sort by time, so lists need no other order and indexes grow at one end."""
-    return f"{prefix}{time.time_ns():016x}{secrets.token_hex(6)}"
+def new_ids(prefix: str) -> Iterator[str]:
+    """Ids sort by time, then in the order given, so lists need no other order and indexes grow at one end."""
+    suffix = secrets.token_hex(6)
+    return (f"{prefix}{time_ns:016x}{suffix}" for time_ns in count(time.time_ns()))
 
 
 @dataclass(slots=True)
@@ -36,6 +38,7 @@ class Books:
     live_digests: set[str] = field(default_factory=set)
     changed: dict[Owned, Holding] = field(default_factory=dict)
     posted: list[tuple[int, Transfer]] = field(default_factory=list)
+    ids: Iterator[str] = field(default_factory=lambda: new_ids(TRANSFER_PREFIX))
 
 
 _SQLITE_READ = """

@@ -49,6 +49,10 @@ class RequestTimeout(OncewardError):
     status, code, title = 408, "request-timeout", "The request did not arrive in time"
 
 
+class HeadTooLarge(OncewardError):
+    status, code, title = 431, "head-too-large", "Request line and headers too large"
+
+
 class AccountExists(OncewardError):
     status, code, title = 409, "account-exists", "The account id is in use"
 

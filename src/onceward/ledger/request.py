@@ -59,7 +59,8 @@ class Request:
         return parse_key(self.headers(b"idempotency-key"))
 
     async def body(self) -> bytes:
-        if int(self._headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
+        # The parser allows only digits here, but more leading zeros than int() does.
+        if float(self._headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
             raise _too_large()
         body = bytearray()
         self.receiving = True

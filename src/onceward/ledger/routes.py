@@ -1,7 +1,7 @@
 """Every route, with what the OpenAPI document says of it."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -34,7 +34,7 @@ class Route:
     method: str
     path: str
     handler: Callable[[Service, Request], Awaitable[Answer]]
-    operation: Operation = field(default_factory=Operation)
+    operation: Operation | None = None  # None leaves it out of the OpenAPI document
 
 
 async def get_health(service: Service, request: Request) -> Answer:
@@ -50,7 +50,9 @@ async def get_openapi(service: Service, request: Request) -> Answer:
 
 @cache
 def _document() -> Answer:
-    described = [(route.method, route.path, route.handler, route.operation) for route in ROUTES]
+    described = [
+        (route.method, route.path, route.handler, route.operation) for route in ROUTES if route.operation
+    ]
     return json_answer(200, openapi.document(described))
 
 

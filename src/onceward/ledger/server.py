@@ -9,13 +9,11 @@ from functools import partial
 
 import uvicorn
 from uvicorn.config import LOGGING_CONFIG
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.supervisors import Multiprocess
 
-from onceward import InvalidRequest
 from onceward.ledger.app import App
 from onceward.ledger.settings import Settings
-from onceward.web import problem_answer
+from onceward.ledger.wire import Protocol
 
 _BACKLOG = 2048
 # Longer than a load balancer's usual 60 s, so that it never sends on a connection that is closing.
@@ -39,7 +37,7 @@ def serve(settings: Settings, listener: socket.socket, workers: int) -> None:
         partial(_start_worker, settings),
         factory=True,
         workers=workers,
-        http=_Protocol,
+        http=Protocol,
         ws="none",
         lifespan="on",
         backlog=_BACKLOG,
@@ -53,13 +51,21 @@ def serve(settings: Settings, listener: socket.socket, workers: int) -> None:
         timeout_worker_healthcheck=30,
     )
     if workers > 1:
-        Multiprocess(config, [listener]).run()
+        _Supervisor(config, [listener]).run()
         return
     server = uvicorn.Server(config)
     # uvicorn raises the signal again when it has finished, which would make a clean stop look like a crash.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
     server.run([listener])
+
+
+class _Supervisor(Multiprocess):
+    def terminate_all(self) -> None:
+        # Or new clients would wait on a port that no worker serves, instead of going elsewhere at once.
+        for listener in self.sockets:
+            listener.close()
+        super().terminate_all()
 
 
 def _start_worker(settings: Settings) -> App:
@@ -76,13 +82,3 @@ def _stop_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         signal.raise_signal(signal.SIGTERM)
-
-
-class _Protocol(HttpToolsProtocol):
-    def send_400_response(self, msg: str) -> None:
-        answer = problem_answer(
-            InvalidRequest("This is not valid HTTP. Look for a control character or a space out of place.")
-        )
-        head = "".join(f"{name}: {value}\r\n" for name, value in [*answer.headers, ("connection", "close")])
-        self.transport.write(f"HTTP/1.1 400 Bad Request\r\n{head}\r\n".encode() + answer.body)
-        self.transport.close()

@@ -9,7 +9,7 @@ from onceward.ledger import postings
 from onceward.ledger.answers import json_answer, with_headers
 from onceward.ledger.database import Sql
 from onceward.ledger.models import MAX_MONEY, AccountPair, NewTransfer, Transfer
-from onceward.ledger.postings import TRANSFER_PREFIX, Books, Holding, Owned, new_id
+from onceward.ledger.postings import Books, Holding, Owned
 from onceward.ledger.problems import (
     BalanceOverflow,
     CurrencyMismatch,
@@ -108,7 +108,7 @@ def _post(
     books: Books, tenant_id: int, wanted: NewTransfer, source: Holding, target: Holding, now: datetime
 ) -> Transfer:
     transfer = Transfer(
-        new_id(TRANSFER_PREFIX),
+        next(books.ids),
         "completed",
         wanted.from_id,
         wanted.to_id,

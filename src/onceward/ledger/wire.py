@@ -1,0 +1,59 @@
+"""uvicorn's HTTP/1.1, with three gaps closed: endless heads, offers to upgrade, and errors in plain text."""
+
+from http import HTTPStatus
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from onceward import InvalidRequest, OncewardError
+from onceward.ledger.problems import HeadTooLarge
+from onceward.ledger.settings import MAX_HEAD_BYTES
+from onceward.web import problem_answer
+
+
+class Protocol(HttpToolsProtocol):
+    _head_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        scope = self.scope
+        try:
+            while rest := self._parse(data):
+                data = rest
+        except HttpParserError:
+            self._refuse(
+                InvalidRequest("This is not valid HTTP. Look for a control character or a stray space.")
+            )
+            return
+        # Only what lies wholly inside one head counts, so a shorter head is never refused.
+        in_one_head = self.scope is scope and (self.cycle is None or self.cycle.scope is not scope)
+        self._head_bytes = self._head_bytes + len(data) if in_one_head else 0
+        if self._head_bytes > MAX_HEAD_BYTES:
+            self._refuse(HeadTooLarge(f"The path and headers are over {MAX_HEAD_BYTES} bytes. Send less."))
+
+    def _parse(self, data: bytes) -> bytes | None:
+        """The parser drops the body of a request that offers HTTP/2, as Java's client does by default.
+
+        Gives such a request without its offer, to be parsed again.
+        """
+        try:
+            self.parser.feed_data(data)
+        except HttpParserUpgrade as upgrade:
+            method, version = self.parser.get_method(), self.parser.get_http_version()
+            if method == b"CONNECT":
+                raise HttpParserError from None
+            self.parser = HttpRequestParser(self)
+            lines = [b"%b %b HTTP/%b" % (method, self.url, version.encode())]
+            lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+            return b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
+        return None
+
+    def _should_upgrade(self) -> bool:
+        return True  # so that uvicorn starts nothing for the request with the offer
+
+    def _refuse(self, error: OncewardError) -> None:
+        answer = problem_answer(error)
+        head = "".join(f"{name}: {value}\r\n" for name, value in [*answer.headers, ("connection", "close")])
+        status = f"{answer.status} {HTTPStatus(answer.status).phrase}"
+        self.transport.write(f"HTTP/1.1 {status}\r\n{head}\r\n".encode() + answer.body)
+        self.transport.close()
