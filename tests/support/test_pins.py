@@ -13,14 +13,16 @@ def requirements_in(file):
     return [line for line in (ROOT / file).read_text().splitlines() if line.strip()[:1] not in ("", "#")]
 
 
-@pytest.mark.parametrize("file", ["requirements/dev.txt", "bench/requirements.txt"])
+@pytest.mark.parametrize(
+    "file", [*(f"requirements/{name}.txt" for name in ("dev", "oldest", "newest")), "bench/requirements.txt"]
+)
 def test_every_dependency_is_pinned(file):
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     wanted = list(settings["project"]["dependencies"])
     for extra in settings["project"]["optional-dependencies"].values():
         wanted += extra
     is_bench = file.startswith("bench")
-    wanted += requirements_in("bench/requirements.in") if is_bench else settings["dependency-groups"]["dev"]
+    wanted += requirements_in("bench/requirements.in") if is_bench else settings["dependency-groups"]["test"]
 
     pins = [Requirement(line) for line in requirements_in(file)]
     assert all(str(pin.specifier).startswith("==") and not pin.url for pin in pins)
