@@ -65,10 +65,14 @@ def test_keys_that_a_collation_would_confuse_are_separate(once):
     assert once.erase_scope("e") == 1
 
 
-def test_a_connection_that_cannot_carry_a_key_is_refused(server):
-    with one_connection(server, charset="utf8") as engine, pytest.raises(SetupError, match="utf8mb4"):
-        Onceward(engine).run(effect("no"), **KEY | {"key": "😀"})
-    assert held(server) == ([], 0)
+@pytest.mark.parametrize(("charset", "fit", "unfit"), [("utf8", "é", "😀"), ("latin1", "e", "ж")])
+def test_a_connection_that_cannot_carry_a_key_is_refused(server, charset, fit, unfit):
+    with one_connection(server, charset=charset) as engine:
+        once = Onceward(engine)
+        with pytest.raises(SetupError, match="utf8mb4"):
+            once.run(effect("no"), **KEY | {"key": unfit})
+        assert [once.run(effect("yes"), **KEY | {"key": fit}).replayed for _ in range(2)] == [False, True]
+    assert held(server) == (["yes"], 1)
 
 
 def test_a_lock_timeout_undoes_the_whole_attempt_and_not_only_its_statement(once, server):

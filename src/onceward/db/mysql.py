@@ -38,12 +38,12 @@ _CLIENT_ERRORS = range(2000, 3000)
 _DRIVERS = {"pymysql", "MySQLdb", "asyncmy", "mysql", "mariadb"}
 
 _COMMITTING = re.compile(
-    r"""(?: \s | /\*.*?\*/ | (?:--|\#)[^\n]*\n )*+
+    r"""(?: \s | /\*M?!\d* | \*/ | /\*.*?\*/ | (?:--|\#)[^\n]*\n )*+  # the server runs a /*! comment */
     (?: (?:CREATE|DROP) \b (?! \s+ (?:OR\s+REPLACE\s+)? TEMPORARY \b | \s+ PREPARE \b )
       | ALTER | RENAME | TRUNCATE | GRANT | REVOKE | FLUSH | OPTIMIZE | REPAIR | COMMIT
       | (?:LOCK|CHECK|ANALYZE) \s+ (?:LOCAL\s+|NO_WRITE_TO_BINLOG\s+)? TABLES?
       | START \s+ TRANSACTION | BEGIN (?! \s+ NOT \b )
-      | SET \s+ (?:SESSION\s+|@@(?:SESSION\.)?)? autocommit \s*=\s* (?:1|ON|TRUE)
+      | SET \b .*? (?<![^@]@) \b autocommit \s*:?=\s*['"]? (?:1|ON|TRUE|DEFAULT)
     ) \b""",
     re.IGNORECASE | re.VERBOSE | re.DOTALL,
 )
@@ -80,11 +80,21 @@ class MySql(SqlDialect):
     async def claim(self, link: Link, mode: Mode | None, claims: Sequence[Claim]) -> list[Record | None]:
         if mode is not None:
             await link.begin(mode._replace(isolation="read-committed", savepoint=False) if claims else mode)
+        await self._require_charset(link, "".join("".join(claim.identity) for claim in claims))
         await self._prepare_session(link, mode, claims)
         found = await self._look_up(link, mode, claims) if claims else []
         if mode is not None:
             await link.execute(self._sql["mark"])
         return found
+
+    async def _require_charset(self, link: Link, text: str) -> None:
+        """A character that the connection cannot carry may become "?", and so make two keys one."""
+        if text.isascii():
+            return
+        fit = ("utf8mb4",) if max(text) > "\uffff" else ("utf8mb4", "utf8mb3", "utf8")
+        for charset in (await link.fetch(self._sql["charsets"]))[0]:
+            if charset not in fit:
+                raise SetupError(f"The connection's {charset} could confuse two keys. Use charset=utf8mb4.")
 
     async def _prepare_session(self, link: Link, mode: Mode | None, claims: Sequence[Claim]) -> None:
         """Set the timeouts and try the locks in one statement, and leave the link one that undoes both."""
@@ -107,9 +117,7 @@ class MySql(SqlDialect):
     async def _look_up(self, link: Link, mode: Mode | None, claims: Sequence[Claim]) -> list[Record | None]:
         wanted, params = repeated(self._sql["identity"], " OR ", (claim._asdict() for claim in claims))
         rows = await link.fetch(f"{self._sql['session']} UNION ALL {self._sql['look_up']} {wanted}", params)
-        held, isolation, charset = next(map(_text, row[:3]) for row in rows if row[3] is None)
-        if charset != "utf8mb4" and not all("".join(claim.identity).isascii() for claim in claims):
-            raise SetupError(f"The connection's {charset} could confuse two keys. Use charset=utf8mb4.")
+        held, isolation = next(map(_text, row[:2]) for row in rows if row[3] is None)
         stored = {tuple(map(_text, row[:3])): row[3:] for row in rows if row[3] is not None}
         found: list[Record | None] = []
         deleted = False

@@ -12,11 +12,14 @@ SET SESSION wait_timeout = @onceward_idle_s,
     SESSION lock_wait_timeout = @onceward_table_lock_s,
     @onceward_idle_s = NULL, @onceward_row_lock_s = NULL, @onceward_table_lock_s = NULL;
 
+-- name: charsets
+SELECT @@SESSION.character_set_client, @@SESSION.character_set_connection;
+
 -- name: session
 -- Shaped as a row of look_up, with which it shares a round trip.
 SELECT CAST(@onceward_held AS BINARY),
     CAST(/*!80017 @@SESSION.transaction_isolation */ /*M! @@SESSION.tx_isolation */ AS BINARY),
-    CAST(@@SESSION.character_set_client AS BINARY), NULL, NULL, NULL, NULL, NULL, NULL;
+    NULL, NULL, NULL, NULL, NULL, NULL, NULL;
 
 -- name: look_up
 SELECT CAST(scope AS BINARY), CAST(operation AS BINARY), CAST(idempotency_key AS BINARY),
