@@ -50,10 +50,14 @@ class Table:
         )
 
     def _bind(self, name: str, seqs: Collection[int] | None, params: dict[str, Any]) -> tuple[str, Params]:
-        if seqs is not None:
-            spell = {"postgres": list, "sqlite": str, "mysql": tuple}[self._dialect]
-            params["seqs"] = spell(sorted(seqs))
-        return self._sql[name].replace("@seqs", self._sql["among"]), params
+        sql = self._sql[name]
+        if seqs is None:
+            return sql, params
+        ordered = sorted(seqs)
+        if self._dialect == "mysql":  # it has no arrays
+            return sql.replace("@seqs", f"IN ({', '.join(f'{seq:d}' for seq in ordered)})"), params
+        params["seqs"] = str(ordered) if self._dialect == "sqlite" else ordered
+        return sql.replace("@seqs", self._sql["among"]), params
 
     async def describe(self, conditions: Sequence[str], params: Params) -> Rows:
         where = " AND ".join(conditions) or "1 = 1"

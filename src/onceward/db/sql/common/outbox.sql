@@ -1,5 +1,5 @@
 -- Only MySQL reads /*! ... */. Without those hints it may scan, and then waits for rows that it passes.
--- @seqs stands for a test against a list of numbers, which each dialect spells in `among`.
+-- @seqs stands for a test against a list of numbers: the dialect's `among`, or else a plain IN.
 
 -- name: insert
 INSERT INTO onceward_outbox (event_id, destination, stream, event_type, body, created_at_ms, due_at_ms) VALUES;
