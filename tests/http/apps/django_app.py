@@ -28,6 +28,8 @@ DATABASE = database_setting(
     CONN_MAX_AGE=0 if VIEWS == "async" else None,
     CONN_HEALTH_CHECKS=True,
 )
+if VIEWS == "async":
+    DATABASE["OPTIONS"] = {"pool": {"min_size": 1, "max_size": 10}}
 settings.configure(
     SECRET_KEY="test",
     ALLOWED_HOSTS=["*"],

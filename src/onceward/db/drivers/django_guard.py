@@ -48,7 +48,8 @@ def _guard(execute: Callable[..., Any], sql: Any, params: Any, many: bool, conte
         transaction.note(error)
         raise
     # SQLite counts no rows for a statement with RETURNING until they are fetched.
-    if kind is not Kind.READ and (context["cursor"].rowcount or context["cursor"].description):
+    cursor = context["cursor"].cursor
+    if kind is not Kind.READ and (cursor.rowcount or cursor.description):
         link.note_write(certain=kind is Kind.WRITE)
     return result
 

@@ -55,6 +55,7 @@ class DjangoLink(Link):
         self.mimics_autocommit = False  # unprotected, the view would not be in a transaction
         self._raw = wrapper.connection
         self._vendor: Vendor = vendor_for(wrapper)
+        self.can_hold = self.autocommits and self._vendor.pipelines
         self._hooks = _Hooks(wrapper)
         self._first_hook = len(wrapper.run_on_commit)
         self._hooks_at: dict[str, int] = {}  # by savepoint
@@ -73,6 +74,10 @@ class DjangoLink(Link):
 
     def writes(self) -> list[Write]:
         return [each for each in self.pending() if isinstance(each, Write)]
+
+    def may_have_written(self) -> bool:
+        # PostgreSQL will be asked, and so also knows of writes inside a function.
+        return self.connection.vendor == "postgresql" or any(write.certain for write in self.writes())
 
     def note_write(self, *, certain: bool) -> None:
         if not self.in_view:
@@ -109,11 +114,16 @@ class DjangoLink(Link):
         with self.connection.wrap_database_errors:
             self._vendor.begin(mode)
 
-    async def begin_and_claim(self, mode: Mode, sql: str, params: Params) -> Rows:
+    async def begin_and_hold(self, mode: Mode, sql: str, params: Params) -> bool:
         self._enter()
         with self.connection.wrap_database_errors:
-            rows, self.has_base_savepoint = self._vendor.begin_and_claim(mode, sql, params)
-        return rows
+            held = self._vendor.begin_and_hold(mode, sql, params)
+        self.has_base_savepoint = held and mode.savepoint  # a second try would come after the savepoint
+        return held
+
+    async def execute_before_commit(self, sql: str, params: Params) -> None:
+        if not (self.commit_is_next and self.can_hold and self._vendor.defer(sql, params)):
+            await self.execute(sql, params)
 
     def _run(self, sql: str, params: Params | None) -> tuple[Rows, int]:
         self._require_connection()
@@ -161,8 +171,10 @@ class DjangoLink(Link):
         if self.connection.needs_rollback:
             raise swallowed_error()
 
-    async def commit(self) -> None:
+    async def conclude(self, *, refused: bool = False) -> None:
         self._require_sound()
+
+    async def commit(self) -> None:
         hooks = [hook for hook in self.pending() if not isinstance(hook, Write)]
         self._require_connection()
         with self.connection.wrap_database_errors:
@@ -199,12 +211,18 @@ class DjangoLink(Link):
     def broken(self) -> bool:
         return self._closed_by_django() or self._vendor.broken()
 
+    def fileno(self) -> int | None:
+        return None if self._closed_by_django() else self._vendor.fileno()
+
 
 class TestCaseLink(DjangoLink):
     """Under `TestCase` nothing really commits, so a savepoint plays the transaction's part."""
 
     autocommits = False
     needs_this_thread = True  # no other connection sees the test's rows
+
+    def may_have_written(self) -> bool:
+        return any(write.certain for write in self.writes())  # the server would count the test's own
 
     async def begin(self, mode: Mode) -> None:
         self.connection.validate_no_broken_transaction()
@@ -221,7 +239,6 @@ class TestCaseLink(DjangoLink):
         return await self.fetch(sql, {**params, "claim_timeout_ms": None})
 
     async def commit(self) -> None:
-        self._require_sound()
         if self._housekeeping:
             return await self.rollback()
         await self.execute(_RELEASE + self._name)
@@ -245,6 +262,8 @@ class TestCaseLink(DjangoLink):
 class GuestLink(DjangoLink):
     """Inside the application's own `atomic()`, which Django will commit."""
 
+    autocommits = False
+
     def __init__(self, wrapper: Any, other_databases: Collection[str]) -> None:
         super().__init__(wrapper, other_databases)
         self._open = True
@@ -258,10 +277,8 @@ class GuestLink(DjangoLink):
         self.connection.savepoint_state = count
 
     async def execute(self, sql: str, params: Params | None = None) -> int:
-        if sql.startswith(_RELEASE):
+        if not sql.startswith((_ROLLBACK_TO, "SET ")):  # those two clean up
             self._require_sound()
-        elif not sql.startswith(_ROLLBACK_TO):
-            self.connection.validate_no_broken_transaction()
         changed = await super().execute(sql, params)
         if sql.startswith((_RELEASE, _ROLLBACK_TO)) and self.resets:
             await self.reset()  # the last chance to; from here the record's own row holds the key

@@ -2,12 +2,14 @@
 
 import re
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Any
 
 _VERB = re.compile(r"(?:[\s(]++|--[^\n]*+|/\*.*?\*/)*+(\w*)(?:(?:\s++\w++)??\s++(TO)\b)?", re.I | re.S)
 _CHANGE = re.compile(r"\b(?:INSERT\s|DELETE\s+FROM|UPDATE\s+\S+\s+(?:(?:AS\s+)?\w+\s+)?SET\b|MERGE\s)", re.I)
 _ORM_TABLE = re.compile(r' FROM [("`]')
 _ROW_LOCK = re.compile(r" FOR (?:NO KEY )?UPDATE")
+_CACHED_CHARACTERS = 4096
 _HARMLESS = {"SHOW", "EXPLAIN", "PRAGMA", "SET", "VALUES", "TABLE", "SAVEPOINT", "RELEASE"}
 _CONTROL = {"BEGIN", "START", "COMMIT", "END", "ROLLBACK", "ABORT"}
 
@@ -20,6 +22,10 @@ class Kind(Enum):
 
 
 def kind_of(sql: str) -> Kind:
+    return _kind_of_short(sql) if len(sql) < _CACHED_CHARACTERS else _kind_of(sql)
+
+
+def _kind_of(sql: str) -> Kind:
     found = _VERB.match(sql)
     assert found
     verb = found[1].upper()
@@ -30,6 +36,9 @@ def kind_of(sql: str) -> Kind:
     if verb in _HARMLESS or (verb == "ROLLBACK" and found[2]):
         return Kind.READ
     return Kind.CONTROL if verb in _CONTROL else Kind.WRITE
+
+
+_kind_of_short = lru_cache(1024)(_kind_of)
 
 
 def locks_rows(sql: Any) -> bool:

@@ -2,15 +2,19 @@
 
 from abc import ABC, abstractmethod
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from onceward.core.ports import BASE_SAVEPOINT, Mode, Params, Rows
-from onceward.db.postgres import begin_statement, check_replicated, inline
+from onceward.db.postgres import begin_statement, check_replicated
 from onceward.db.statements import pyformat
 
 _IDLE, _IN_ERROR = 0, 3  # libpq's transaction statuses
+_PIPELINES: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by psycopg's connection
 
 
 class Vendor(ABC):
+    pipelines = False
+
     def __init__(self, wrapper: Any) -> None:
         self._wrapper, self._raw = wrapper, wrapper.connection
 
@@ -20,10 +24,13 @@ class Vendor(ABC):
     def restore(self) -> None:  # noqa: B027
         """Undo what `begin` did to the connection."""
 
-    def begin_and_claim(self, mode: Mode, sql: str, params: Params) -> tuple[Rows, bool]:
-        """The claim's rows, and whether the base savepoint was taken too."""
-        self.begin(mode)
-        return self.run(sql, params)[0], False
+    def begin_and_hold(self, mode: Mode, sql: str, params: Params) -> bool:
+        """Only if it `pipelines`. Takes the base savepoint too, if `mode` asks for it."""
+        raise NotImplementedError
+
+    def defer(self, sql: str, params: Params) -> bool:
+        """True if the commit will run this statement first."""
+        return False
 
     def run(self, sql: str, params: Params | None) -> tuple[Rows, int]:
         """The rows that it gave, and how many it changed."""
@@ -43,6 +50,9 @@ class Vendor(ABC):
     def broken(self) -> bool:
         return False
 
+    def fileno(self) -> int | None:
+        return int(self._raw.fileno())
+
 
 class _Sqlite(Vendor):
     def begin(self, mode: Mode) -> None:
@@ -55,6 +65,9 @@ class _Sqlite(Vendor):
 
     def in_transaction(self) -> bool:
         return bool(self._raw.in_transaction)
+
+    def fileno(self) -> int | None:
+        return None
 
 
 class _MySql(Vendor):
@@ -75,6 +88,9 @@ class _MySql(Vendor):
 
     def broken(self) -> bool:
         return not self._raw.open
+
+    def fileno(self) -> int | None:
+        return int(getattr(self._raw, "_sock", self._raw).fileno())  # PyMySQL's, or mysqlclient's
 
 
 class _Psycopg2(Vendor):
@@ -106,21 +122,30 @@ class _Psycopg2(Vendor):
         return bool(self._raw.closed)
 
 
-class _Psycopg(_Psycopg2):
+class Psycopg(_Psycopg2):
+    _record: tuple[str, Params] | None = None  # to go with the commit
+
     def __init__(self, wrapper: Any) -> None:
         super().__init__(wrapper)
-        # Django's cursors write parameters into the SQL, which servers log. This one sends them apart.
-        self._cursor = wrapper.Database.Cursor(self._raw)
+        self.pipelines = wrapper.Database.capabilities.has_pipeline()
 
-    def begin_and_claim(self, mode: Mode, sql: str, params: Params) -> tuple[Rows, bool]:
-        savepoint = f";SAVEPOINT {BASE_SAVEPOINT}" if mode.savepoint else ""
-        cursor = self._cursor
-        cursor.execute(f"{self._begin_statement(mode)};{inline(sql, params)}{savepoint}", prepare=False)
-        cursor.nextset()
-        return cursor.fetchall(), mode.savepoint
+    def begin_and_hold(self, mode: Mode, sql: str, params: Params) -> bool:
+        from onceward.db.drivers.django_pipeline import Pipeline
+
+        pipeline = _PIPELINES.get(self._raw) or _PIPELINES.setdefault(self._raw, Pipeline(self._raw))
+        statements = [(self._begin_statement(mode), None), (sql, params)]
+        if mode.savepoint:
+            statements.append((f"SAVEPOINT {BASE_SAVEPOINT}", None))
+        return not pipeline.run(self._raw, statements)[1].ntuples
+
+    def defer(self, sql: str, params: Params) -> bool:
+        if self._raw in _PIPELINES and list not in map(type, params.values()):
+            self._record = sql, params
+        return self._record is not None
 
     def run(self, sql: str, params: Params | None) -> tuple[Rows, int]:
-        cursor = self._cursor
+        # Django's cursors write parameters into the SQL, which servers log. This one sends them apart.
+        cursor = self._wrapper.Database.Cursor(self._raw)
         if params is None:
             cursor.execute(sql, prepare=False)
         else:
@@ -129,13 +154,17 @@ class _Psycopg(_Psycopg2):
 
     def commit(self) -> None:
         sources: list[str | None] = []
+        record, self._record = self._record, None
 
         def listen(notice: Any) -> None:
             sources.append(notice.source_function)
 
         self._raw.add_notice_handler(listen)
         try:
-            self._raw.commit()
+            if record:
+                _PIPELINES[self._raw].run(self._raw, [record, ("COMMIT", None)])
+            else:
+                self._raw.commit()
         finally:
             self._raw.remove_notice_handler(listen)
         check_replicated(sources)
@@ -146,5 +175,5 @@ class _Psycopg(_Psycopg2):
 
 def vendor_for(wrapper: Any) -> Vendor:
     if wrapper.vendor == "postgresql":
-        return _Psycopg(wrapper) if wrapper.Database.__name__ == "psycopg" else _Psycopg2(wrapper)
+        return Psycopg(wrapper) if wrapper.Database.__name__ == "psycopg" else _Psycopg2(wrapper)
     return _Sqlite(wrapper) if wrapper.vendor == "sqlite" else _MySql(wrapper)

@@ -132,8 +132,7 @@ class Call:
             raise link.refusal
         if response.status_code == 412 and _has_durable_write(link):
             raise _durability_broken()
-        # PostgreSQL can be asked, and so also knows of writes inside a function.
-        transaction.kept = link.connection.vendor == "postgresql" or any(w.certain for w in link.writes())
+        transaction.kept = link.may_have_written()
         return response
 
     async def _keep_or_undo(self, transaction: Transaction, link: DjangoLink) -> Any:

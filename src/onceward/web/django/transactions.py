@@ -32,7 +32,12 @@ def outside_atomic_request(wrapper: Any) -> Iterator[None]:
         )
     if len(blocks) > 1:  # under TestCase, where it is a savepoint and queries may be counted
         block._from_testcase = True
-        yield
+        try:
+            yield
+        except Exception:
+            block.__exit__(None, None, None)  # a parked key would have committed
+            block.__enter__()
+            raise
         return
     try:
         block.__exit__(None, None, None)
