@@ -1,5 +1,6 @@
 """Onceward's own statements on a connection from an engine's pool, below SQLAlchemy's events and logs."""
 
+import re
 import sqlite3
 import time
 from collections.abc import Awaitable, Callable
@@ -11,10 +12,11 @@ from onceward.core.ports import Link, Mode, Params, Rows
 from onceward.db.drivers.sqlite import SqliteLink
 from onceward.db.drivers.sqlite_watchdog import Watchdog
 from onceward.db.postgres import check_replicated, inline
-from onceward.db.statements import pyformat
+from onceward.db.statements import numbered, pyformat
 
 T = TypeVar("T")
 
+_PYFORMAT = re.compile(r"%\((\w+)\)s")
 _SQLITE_BUSY_WAIT_MS = 8  # SQLite's own wait backs off so far that a busy process always gets in first
 
 
@@ -66,8 +68,23 @@ def asyncpg_link(checkout: Checkout) -> Link:
     return EngineAsyncpgLink(checkout)
 
 
+def bound(dialect: Any, sql: str, params: Params) -> tuple[str, Any]:
+    """A statement and its parameters as the dialect's driver takes them."""
+    if dialect.name == "sqlite":
+        return sql, params
+    if dialect.driver == "asyncpg":
+        text, names = numbered(sql)
+        return text, [params[name] for name in names]
+    if dialect.driver != "aiomysql":
+        return pyformat(sql), params
+    # aiomysql 0.3 cannot send bytes with PyMySQL 1.2.
+    hexed = {name: value.hex() for name, value in params.items() if isinstance(value, bytes)}
+    text = _PYFORMAT.sub(lambda each: f"UNHEX({each[0]})" if each[1] in hexed else each[0], pyformat(sql))
+    return text, {**params, **hexed}
+
+
 class CursorLink(Link):
-    """For drivers that begin by themselves, and take %(name)s."""
+    """For drivers that begin by themselves."""
 
     def __init__(self, checkout: Checkout) -> None:
         self._checkout = checkout
@@ -75,7 +92,7 @@ class CursorLink(Link):
 
     def _run(self, sql: str, params: Params | None, fetch: bool) -> Any:
         cursor = self._checkout.dbapi.cursor()
-        cursor.execute(*((pyformat(sql), params) if params else (sql,)))
+        cursor.execute(*(bound(self._checkout.dialect, sql, params) if params else (sql,)))
         result = cursor.fetchall() if fetch else max(cursor.rowcount, 0)
         cursor.close()
         return result
