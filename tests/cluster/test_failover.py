@@ -1,17 +1,19 @@
-"""The library on a real Patroni cluster. Every driver goes through each fault at the same time."""
+"""The library and the service on a real Patroni cluster. Every driver goes through each fault at the same time."""
 
 import asyncio
 import contextlib
 import itertools
 import time
 
+import httpx
 import pytest
 
 from onceward import InFlight, Item, Outcome, OutcomeUnknown, Unavailable
 from onceward.db.postgres import Postgres
 from tests.cluster.workers import on_each, open_workers
+from tests.ledger.served import Tenant
 from tests.library.drivers import effect
-from tests.support.processes import wait_until
+from tests.support.processes import onceward_serve, wait_until
 
 PROMISED_SECONDS = 10
 CALLERS = 12  # four times the pool, so that most of them are queueing when the fault comes
@@ -20,6 +22,31 @@ WAITING_FOR_STANDBY = "FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND da
 
 async def until(condition, what):
     await asyncio.to_thread(wait_until, condition, timeout_seconds=90, what=what)
+
+
+class Served:
+    """The service, with the face of a worker. Whatever the work, it makes a transfer."""
+
+    def __init__(self, url, server):
+        with contextlib.closing(Tenant(url, server.url, A=10**9, B=0)) as tenant:
+            self.client = httpx.AsyncClient(
+                base_url=server.url, headers=tenant.headers, timeout=60, trust_env=False
+            )
+
+    async def run(self, work, key):
+        await asyncio.sleep(0.2)
+        order = {"from": "A", "to": "B", "amount": 1}
+        answer = await self.client.post("/transfers", json=order, headers={"Idempotency-Key": key})
+        if answer.status_code in (409, 503) and answer.headers["Retry-After"].isdigit():
+            raise Unavailable(answer.text)
+        assert answer.status_code == 201, answer.text
+
+
+@pytest.fixture
+async def served(cluster_url, spawn):
+    served = await asyncio.to_thread(Served, cluster_url, spawn(onceward_serve("--db", cluster_url)))
+    async with served.client:
+        yield served
 
 
 class Traffic:
@@ -67,8 +94,8 @@ class Traffic:
 
 
 @pytest.mark.parametrize("fault", ["freeze", "crash"])
-async def test_workers_follow_a_promotion(cluster, cluster_url, on_primary, stack, fault):
-    workers = await open_workers(cluster_url, stack)
+async def test_workers_follow_a_promotion(cluster, cluster_url, on_primary, stack, served, fault):
+    workers = await open_workers(cluster_url, stack) | {"service": served}
 
     async def all_acknowledge_after(moment):
         await until(lambda: all(each.first_after(moment) for each in traffic), "every driver to commit")
@@ -91,6 +118,7 @@ async def test_workers_follow_a_promotion(cluster, cluster_url, on_primary, stac
     print(f"followed after {followed}\nslowest answer {slowest}")
     assert max(followed.values()) < PROMISED_SECONDS
     assert max(slowest.values()) < PROMISED_SECONDS
+    assert on_primary("SELECT count(*) FROM ledger_transfers") == [(len(traffic.pop().acknowledged),)]
     effects = [name for (name,) in on_primary("SELECT name FROM effects")]
     assert sorted(effects) == sorted(key for each in traffic for key in each.acknowledged)
 

@@ -2,13 +2,19 @@
 
 import asyncio
 import contextlib
+import functools
 
 import psycopg
 import pytest
 
 from onceward import Item, KeyReused
 from tests.cluster.workers import open_worker
+from tests.http import django_pairs
+from tests.http.pairs import PAIRS
+from tests.http.site import Intent, Site, assert_fresh, assert_replays
+from tests.ledger.served import Tenant, audit, together
 from tests.library.drivers import DRIVERS, effect
+from tests.support.processes import onceward_serve
 
 SESSIONS = 3
 NAMES = [name for name, (url, _) in DRIVERS.items() if url == "postgres_url"]
@@ -80,3 +86,35 @@ async def test_a_direct_connection_keeps_its_prepared_statements(postgres_url, s
         for number in range(7):
             await worker.run(lambda sql: sql("SELECT 1"), key=f"{name}{number}")
         assert await worker.sql("SELECT 1 FROM pg_prepared_statements WHERE statement = 'SELECT 1'")
+
+
+PAIRS_BY_NAME = {pair.name: pair for pair in [*PAIRS, *django_pairs.PAIRS]}
+
+
+@pytest.mark.parametrize(
+    "name", ["django-plain-postgres", "fastapi-sync-postgres", "fastapi-async-postgres", "flask-postgres"]
+)
+def test_an_application_works(pooled_url, tmp_path, name):
+    with contextlib.ExitStack() as stack:
+        site = Site(PAIRS_BY_NAME[name], pooled_url, tmp_path, stack)
+        servers = [site.first, site.second]
+        intents = [Intent(site) for _ in range(20)]
+        sent = [intent.start(to=servers[number % 2]) for number, intent in enumerate(intents)]
+        for intent, first in zip(intents, sent, strict=True):
+            assert_fresh(first.result())
+            assert_replays(intent.send(to=site.second), first.result())
+            assert intent.effects == 1
+        assert session_states(pooled_url) == CLEAN
+
+
+def test_the_service_works(pooled_url, spawn):
+    server = spawn(onceward_serve("--db", pooled_url, "--workers", 2))
+    with contextlib.closing(Tenant(pooled_url, server.url, A=5000, B=0)) as tenant:
+        calls = [functools.partial(tenant.transfer, key=f"k{number}") for number in range(30)]
+        firsts = together(calls)
+        assert {answer.status_code for answer in firsts} == {201}
+        assert [answer.content for answer in together(calls)] == [answer.content for answer in firsts]
+        assert tenant.transfer(token=tenant.token()).status_code == 201
+        assert tenant.balances() == {"A": 1900, "B": 3100}
+    audit(pooled_url)
+    assert session_states(pooled_url) == CLEAN

@@ -1,6 +1,7 @@
 """One side stops answering, and its socket stays open."""
 
 import asyncio
+import contextlib
 import sys
 import time
 
@@ -9,9 +10,11 @@ import pytest
 from onceward import InFlight, Unavailable
 from tests.cluster.vanishing import WAYS
 from tests.cluster.workers import on_each, open_workers
+from tests.http import django_pairs
+from tests.http.site import Intent, Site, assert_problem
 from tests.library.drivers import effect
 from tests.support.postgres import query
-from tests.support.processes import Process
+from tests.support.processes import Process, wait_until
 
 PROMISED_SECONDS = 30
 
@@ -84,3 +87,16 @@ async def test_a_slow_statement_is_waited_for_and_a_silent_server_is_not(postgre
         wire.heal()
     assert all(not outcome.replayed for outcome in slow.values())
     assert {type(error) for error in lost.values()} == {Unavailable}
+
+
+def test_django_does_not_hang_in_a_commit(postgres_url, tmp_path):
+    (pair,) = (pair for pair in django_pairs.PAIRS if pair.name == "django-plain-postgres")
+    with contextlib.ExitStack() as stack:
+        site = Site(pair, postgres_url, tmp_path, stack)
+        intent = Intent(site)
+        with intent.held(to=site.second) as answer:
+            site.proxy.black_hole()
+        assert_problem(answer.result(timeout=PROMISED_SECONDS), 503, "unavailable")
+        site.proxy.heal()
+        wait_until(lambda: intent.send(to=site.second).status_code == 201, what="the retry to succeed")
+        assert intent.effects == 1

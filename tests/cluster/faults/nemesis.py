@@ -4,6 +4,9 @@ import contextlib
 import random
 import signal
 import time
+from email.utils import parsedate_to_datetime
+
+import httpx
 
 from tests.support.postgres import query
 
@@ -61,7 +64,13 @@ class Nemesis:
     def wrong_clock(self):
         """It stays wrong until the worker is next killed. Most offsets are beyond the retention period."""
         days = self._dice.choice([-400, -2, -0.02, 0.02, 2, 400])
-        self._worker().restart(clock_offset_seconds=round(days * _DAY_SECONDS))
+        worker = self._worker()
+        worker.restart(clock_offset_seconds=round(days * _DAY_SECONDS))
+        worker.process.wait_ready()
+        its_time = httpx.get(worker.process.url, timeout=60, trust_env=False, verify=False).headers.get(
+            "date"
+        )
+        assert not its_time or abs(parsedate_to_datetime(its_time).timestamp() - time.time()) > 1000
 
     def freeze_worker(self):
         process = self._worker().process

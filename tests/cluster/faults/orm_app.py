@@ -3,7 +3,6 @@
 import os
 import uuid
 from typing import Annotated
-from urllib.parse import urlsplit
 
 from fastapi import Depends, FastAPI, Header, HTTPException
 from pydantic import BaseModel, Field
@@ -13,6 +12,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from onceward import AsyncOnceward, Onceward, Preconditions
 from onceward.web.fastapi import Idempotency
+from tests.cluster.workers import FOR_ANY, FOR_LIBPQ, for_sqlalchemy
 
 SIGNER = Preconditions([b"a secret for the fault suite alone"])
 CLAIM_TIMEOUT_SECONDS = 3  # so that a frozen or partitioned worker sometimes loses its claims
@@ -78,10 +78,10 @@ def move(session, order, user, token):
     return answer
 
 
-def engine_url(driver, url, options=""):
-    parts = urlsplit(url)
-    hosts = "&".join(f"host={host}" for host in parts.netloc.partition("@")[2].split(","))
-    return f"postgresql+{driver}://postgres@{parts.path}?{hosts}&target_session_attrs=read-write{options}"
+def engine_url(driver, url):
+    return for_sqlalchemy(url + FOR_ANY if driver == "asyncpg" else url + FOR_LIBPQ).replace(
+        ":", f"+{driver}:", 1
+    )
 
 
 def create_tables(url):
@@ -92,7 +92,7 @@ def create_tables(url):
 
 
 def sync_app():
-    engine = create_engine(engine_url("psycopg", os.environ["ONCEWARD_DB"], "&connect_timeout=2"))
+    engine = create_engine(engine_url("psycopg", os.environ["ONCEWARD_DB"]))
     app, once = FastAPI(), Onceward(engine, claim_timeout=CLAIM_TIMEOUT_SECONDS)
     idempotent = Idempotency(app, once, scope=caller, effects="database", required=False)
 

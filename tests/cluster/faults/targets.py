@@ -8,7 +8,6 @@ import httpx
 from tests.ledger.served import command
 from tests.support.postgres import query
 from tests.support.processes import HOST, Process
-from tests.support.programs import find
 from tests.support.proxy import Proxy
 
 
@@ -71,10 +70,8 @@ class Worker:
             env={"ONCEWARD_DB": f"postgresql://postgres@{','.join(hosts)}/{database}", "PLANTED_BUG": bug},
         )
         stack.callback(self.process.close)
-        self._command = self.process.command
 
     def restart(self, clock_offset_seconds=0):
         self.process.kill()
-        skew = [str(find("faketime")), "--exclude-monotonic", "-f", f"{clock_offset_seconds:+d}"]
-        self.process.command = [*skew, *self._command] if clock_offset_seconds else self._command
+        self.process.env["CLOCK_OFFSET_SECONDS"] = str(clock_offset_seconds)
         self.process.start(wait=False)

@@ -1,8 +1,9 @@
-"""Runs a module as `python -m` would, with the bug that PLANTED_BUG names, if any."""
+"""Runs a module as `python -m` would, with the bug that PLANTED_BUG names and a clock that is off."""
 
 import os
 import runpy
 import sys
+import time
 
 
 def record_apart():
@@ -41,5 +42,9 @@ BUGS = {bug.__name__: bug for bug in (record_apart, unconfirmed_replay, unchecke
 if __name__ == "__main__":
     if name := os.environ.get("PLANTED_BUG"):
         BUGS[name]()
+    if offset := int(os.environ.get("CLOCK_OFFSET_SECONDS", 0)):
+        import time_machine
+
+        time_machine.travel(time.time() + offset).start()
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -5,10 +5,11 @@ connection wait for it, and asyncpg, which has one timeout for them all, never r
 """
 
 import re
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+H = TypeVar("H")
 
 _URL = re.compile(r"([^/]*//(?:[^/?]*@)?)([^/?]*)(.*)", re.DOTALL)
 _TIMEOUT = re.compile(r"(?<=[?&])connect_timeout=(\d+)(?:&|$)")
@@ -16,23 +17,65 @@ _ONLY_HOST_TIMEOUT_S = 4
 _EACH_HOST_TIMEOUT_S = 2
 
 
-class Hosts:
+class Rotation(Generic[H]):
+    def __init__(self, hosts: Iterable[H]) -> None:
+        self.hosts = list(hosts)
+
+    async def connect(self, to_one: Callable[[H], Awaitable[T]], *errors: type[Exception]) -> T:
+        """Tries each host in turn. One that fails with any of `errors` is tried last from then on."""
+        untried = self.hosts.copy()
+        while True:
+            host = untried.pop(0)
+            try:
+                return await to_one(host)
+            except errors:
+                self.hosts = sorted(self.hosts, key=lambda each: each == host)
+                if not untried:
+                    raise
+
+
+class Hosts(Rotation[str]):
+    """A URL for each host of `url`."""
+
     def __init__(self, url: str) -> None:
         # asyncpg would take libpq's connect_timeout for a setting of the server's.
         given = _TIMEOUT.search(url)
-        parts = _URL.fullmatch(url := _TIMEOUT.sub("", url).rstrip("?&") if given else url)
-        self.urls = [f"{parts[1]}{host}{parts[3]}" for host in parts[2].split(",")] if parts else [url]
-        usual_s = _ONLY_HOST_TIMEOUT_S if len(self.urls) == 1 else _EACH_HOST_TIMEOUT_S
+        super().__init__(_split(_TIMEOUT.sub("", url).rstrip("?&") if given else url))
+        usual_s = _ONLY_HOST_TIMEOUT_S if len(self.hosts) == 1 else _EACH_HOST_TIMEOUT_S
         self.timeout_s = (given and int(given[1])) or usual_s
 
-    async def connect(self, to_one: Callable[[str], Awaitable[T]], *errors: type[Exception]) -> T:
-        """Tries each host's URL in turn. One that fails with any of `errors` is tried last from then on."""
-        untried = self.urls.copy()
-        while True:
-            url = untried.pop(0)
-            try:
-                return await to_one(url)
-            except errors:
-                self.urls = sorted(self.urls, key=url.__eq__)
-                if not untried:
-                    raise
+
+def _split(url: str) -> list[str]:
+    parts = _URL.fullmatch(url)
+    return [f"{parts[1]}{host}{parts[3]}" for host in parts[2].split(",")] if parts else [url]
+
+
+class AsyncpgConnector:
+    """Stands in for `asyncpg.connect` in the application's own pool or engine."""
+
+    def __init__(self) -> None:
+        self._given: list[dict[str, Any]] = []
+        self._rotation = Rotation(self._given)
+
+    async def __call__(self, dsn: str | None = None, **options: Any) -> Any:
+        import asyncpg
+
+        given = _each_host(dsn, options.get("host"), options.get("port"))
+        if len(given) < 2:
+            return await asyncpg.connect(dsn, **options)
+        if given != self._given:
+            self._given, self._rotation = given, Rotation(given)
+        return await self._rotation.connect(
+            lambda host: asyncpg.connect(**{"timeout": _EACH_HOST_TIMEOUT_S, **options, **host}),
+            *(OSError, asyncpg.PostgresError, asyncpg.exceptions.InternalClientError),
+        )
+
+
+def _each_host(dsn: str | None, host: Any, port: Any) -> list[dict[str, Any]]:
+    if isinstance(host, list | tuple):
+        ports = port if isinstance(port, list | tuple) else [port] * len(host)
+        if len(ports) == len(host):
+            return [
+                {"dsn": dsn, "host": name, "port": number} for name, number in zip(host, ports, strict=True)
+            ]
+    return [{"dsn": url} for url in _split(dsn)] if dsn and not (host or port) else []

@@ -156,7 +156,7 @@ class PsycopgUrlDriver(Driver):
         self._hosts = Hosts(url)
         defaults = {**_URL_DEFAULTS, "connect_timeout": self._hosts.timeout_s}
         try:
-            self._options = {each: {**defaults, **conninfo_to_dict(each)} for each in self._hosts.urls}
+            self._options = {each: {**defaults, **conninfo_to_dict(each)} for each in self._hosts.hosts}
         except psycopg.ProgrammingError:
             raise SetupError(
                 "The database URL is malformed. Write postgresql://user@host:port/name."
