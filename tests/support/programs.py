@@ -54,13 +54,11 @@ PROGRAMS = {
     ),
     "patroni": Program(("patroni",), apt="patroni"),
     "etcd": Program(("etcd",), apt="etcd-server", conda="etcd"),
-    "faketime": Program(("faketime",), apt="faketime"),
     "wrk": Program(("wrk",), apt="wrk", conda="wrk"),
     "redis": Program(("redis-server",), apt="redis-server", conda="redis-server"),
 }
 MYSQL_FLAVOUR = os.environ.get("ONCEWARD_TEST_MYSQL", "mariadb")
 USED_BY_TESTS = ["postgres", MYSQL_FLAVOUR, "rabbitmq", "pgbouncer", "chromium", "patroni", "etcd", "wrk"]
-USED_BY_TESTS += ["faketime"]
 
 
 def locate(name: str) -> Path | None:

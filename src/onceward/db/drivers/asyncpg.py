@@ -13,7 +13,7 @@ from onceward.core.errors import SetupError
 from onceward.core.ports import Dialect, Driver, Link, Mode, Params, Rows
 from onceward.core.transaction import Block, Transaction, current
 from onceward.db.drivers.asyncpg_pipeline import Pipeline, command
-from onceward.db.drivers.hosts import Hosts
+from onceward.db.drivers.hosts import AsyncpgConnector, Hosts
 from onceward.db.drivers.pooler import adapt_asyncpg
 from onceward.db.postgres import begin_statement, cannot_connect, check_replicated, inline
 from onceward.db.statements import numbered
@@ -201,6 +201,8 @@ class AsyncpgDriver(Driver):
     def __init__(self, pool: Any, dialect: Dialect) -> None:
         if not hasattr(pool, "acquire_apart"):
             pool.__class__ = _joining(type(pool))
+        if pool._connect is asyncpg.connect:
+            pool._connect = AsyncpgConnector()
         self.dialect = dialect
         self.source = self._pool = pool
         self.writers = pool.get_max_size()

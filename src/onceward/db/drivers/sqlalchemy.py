@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Engine, create_engine, exc, make_url, pool
+from sqlalchemy import Engine, create_engine, event, exc, make_url, pool
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 from sqlalchemy.util import greenlet_spawn
 
@@ -14,6 +14,8 @@ from onceward.core.transaction import CURRENT, current
 from onceward.db.dialects import dialect_named
 from onceward.db.drivers import sqlalchemy_guards as guards
 from onceward.db.drivers import sqlalchemy_links as links
+from onceward.db.drivers.hosts import AsyncpgConnector
+from onceward.db.drivers.pooler import adapt_asyncpg
 from onceward.db.drivers.sqlalchemy_lease import Lease, Roaming
 from onceward.db.drivers.sqlalchemy_transaction import EngineLink
 from onceward.db.drivers.sqlite_watchdog import Watchdog
@@ -79,6 +81,17 @@ def _guard_isolation(dialect: Any) -> None:
     dialect.set_isolation_level = guarded
 
 
+def _prepare_for_clusters(engine: Engine) -> None:
+    """With asyncpg. The second listener precedes the dialect's own, whose queries would be prepared."""
+    connector = AsyncpgConnector()
+
+    def choose_host(dialect: Any, record: Any, arguments: Any, options: dict[str, Any]) -> None:
+        options.setdefault("async_creator_fn", connector)
+
+    event.listen(engine, "do_connect", choose_host)
+    event.listen(engine, "connect", lambda dbapi, record: dbapi.run_async(adapt_asyncpg), insert=True)
+
+
 class EngineDriver(Driver):
     def __init__(self, engine: Engine | AsyncEngine, settings: Settings, *, owned: bool = False) -> None:
         self.engine, self._owned = engine, owned
@@ -90,6 +103,8 @@ class EngineDriver(Driver):
         if not hasattr(sync.pool, "connect_apart"):
             sync.pool.__class__ = _joining(type(sync.pool))
             _guard_isolation(dialect)
+            if dialect.driver == "asyncpg":
+                _prepare_for_clusters(sync)
         guards.install()
         self._watchdog = Watchdog()
         self.writers = _places(sync.pool, settings)
@@ -110,7 +125,9 @@ class EngineDriver(Driver):
             raise
         checkout = links.Checkout(source, pooled)
         extra = (self._watchdog,) if self.dialect.name == "sqlite" else ()
-        return EngineLink(self.engine, checkout, _LINKS[sync.dialect.driver](checkout, *extra), self._isolation)
+        return EngineLink(
+            self.engine, checkout, _LINKS[sync.dialect.driver](checkout, *extra), self._isolation
+        )
 
     async def close(self) -> None:
         if self._owned:
