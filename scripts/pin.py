@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import tomllib
+from itertools import chain
 from pathlib import Path
 
 from environment import ROOT
@@ -18,7 +19,7 @@ from environment import ROOT
 def floors() -> str:
     """Each library that the product imports, at the oldest version that it claims to support."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    wanted = [*project["dependencies"], *sum(project["optional-dependencies"].values(), [])]
+    wanted = [*project["dependencies"], *chain(*project["optional-dependencies"].values())]
     return "\n".join(each.replace(">=", "==") for each in wanted if ">=" in each)
 
 
