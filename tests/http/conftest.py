@@ -4,6 +4,7 @@ import pytest
 
 from tests.http import django_pairs
 from tests.http.pairs import PAIRS
+from tests.http.shop import open_shop
 from tests.http.site import Intent, Site
 from tests.support.postgres import fresh_database
 
@@ -26,6 +27,12 @@ def intent(site):
     seen = len(site.first.output)
     yield Intent(site)
     print(site.first.output[seen:][-10_000:])
+
+
+@pytest.fixture
+def shop(sqlite_url):
+    with open_shop(sqlite_url) as opened:
+        yield opened
 
 
 def pytest_collection_modifyitems(items):

@@ -5,7 +5,7 @@ An application in `apps/`, listed in `pairs.py`:
 - connects to `DATABASE_URL` with a pool of `POOL_SIZE`, passes `OPTIONS` to Onceward, and migrates;
 - authenticates by running `caller_query(authorization_header)` as a real application would, through its
   ordinary session. No row is a 401, and the row's one column is the scope;
-- serves POST and PATCH on each path of `ROUTES`, protected with those options and `effects="database"`;
+- serves POST and PATCH on each path of `ROUTES`, protected with `effects="database"` and those options;
 - serves `/open` in the same way, unprotected and without authentication;
 - has one handler for them all: `play(handler, headers)`, or `await play_async(...)`, and sends the `Reply`.
 
@@ -51,6 +51,7 @@ ROUTES = {
     "/small": {"max_body_bytes": 1000},
     "/picky": {"recorded_statuses": [201, 418]},
     "/guarded": {"authorize_replay": may_replay},
+    "/external": {"effects": "external", "wait": 60, "lease": 60},
 }
 
 

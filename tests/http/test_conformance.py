@@ -171,6 +171,13 @@ def test_volatile_fields_can_be_left_out(intent):
     assert_problem(intent.send(path="/volatile", json={"amount": 11, "sent_at": 1}), 422, "key-reused")
 
 
+def test_a_large_body_is_compared_like_a_small_one(intent):
+    items = [{"a": number, "b": "x"} for number in range(20_000)]
+    first = intent.send(json=items)
+    assert_replays(intent.send(json=[dict(reversed(item.items())) for item in items]), first)
+    assert_problem(intent.send(json=items[:-1]), 422, "key-reused")
+
+
 def test_a_body_over_the_limit_is_refused(intent):
     assert_problem(intent.send(path="/small", content=b"x" * 1001), 413, "request-too-large")
     assert_fresh(intent.send(path="/small", content=b"x" * 1000))
@@ -381,6 +388,47 @@ def test_of_concurrent_edits_under_one_precondition_one_commits(site, intent, ed
     edits = [intent.start(**edit, to=server, keys=[f"{intent.key}{number}"]) for number, server in servers]
     assert sorted(each.result().status_code for each in edits) == [201] + [412] * 9
     assert intent.effects == 1
+
+
+@on_servers
+def test_a_serialization_failure_is_retried_under_the_original_precondition(intent, edit):
+    assert_fresh(intent.send(f"{edit['do']} conflict=1", headers=edit["headers"]))
+    assert (intent.runs, intent.effects) == (2, 1)
+
+
+# External effects
+
+
+def test_an_external_effects_commits_are_real_and_its_answer_is_replayed(site, intent):
+    with intent.held(path="/external") as first:
+        assert intent.effects == 1 or not site.pair.raising_keeps_commits  # or under ATOMIC_REQUESTS
+        copies = [intent.start(path="/external") for _ in range(5)]
+        assert_fresh(Intent(site).send(path="/external"))
+    assert_fresh(first.result())
+    for copy in copies:
+        assert_replays(copy.result(), first.result())
+    assert_problem(intent.send(path="/external", json={}), 422, "key-reused")
+    assert_fresh(intent.send(path="/external", token="stranger"), 401)
+    assert (intent.runs, intent.effects) == (1, 1)
+
+
+@pytest.mark.parametrize("failure", ["crash", "status=502"])
+def test_an_external_effect_that_failed_is_never_run_again_blindly(intent, failure):
+    assert intent.send(f"write commit {failure}", "/external").status_code >= 500
+    assert_problem(intent.send(path="/external"), 503, "outcome-unknown")
+    assert intent.runs == 1
+
+
+def test_an_external_effect_that_was_not_attempted_frees_its_key(intent):
+    assert_problem(intent.send("edit=etag", "/external"), 428, "precondition-required")
+    assert_fresh(intent.send("status=429", "/external"), 429)
+    assert_fresh(intent.send(path="/external"))
+
+
+def test_many_external_effects_on_a_pool_of_two_are_all_answered(intent):
+    for answer in [intent.start(path="/external", keys=[f"{intent.key}{number}"]) for number in range(30)]:
+        assert_fresh(answer.result())
+    assert intent.effects == 30
 
 
 # Faults

@@ -1,6 +1,7 @@
 """Holds an ASGI application's answer back until its exchange is settled."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from onceward.core.http import Exchange, Route, stream_refused
 from onceward.core.records import Answer, Claim
 from onceward.core.store import causes
 from onceward.core.transaction import CURRENT
-from onceward.web.late import LateExchange
+from onceward.web.late import LateExchange, is_undone
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -25,7 +26,7 @@ class ClientGone(Exception):
 
 
 class _Unwind(BaseException):
-    """Stops an application whose answer will not be sent, before it starts its background tasks."""
+    """Stops an application whose work was rolled back, before it starts its background tasks."""
 
 
 class ProtectedCall:
@@ -83,7 +84,7 @@ class ProtectedCall:
         try:
             await app(self._scope, body_once(self.body, self._receive), self._capture)
         except (Exception, _Unwind, BaseExceptionGroup) as raised:
-            if self.answered or not (self._unwinding or isinstance(raised, Exception)):
+            if not self._unwinding and (self.answered or not isinstance(raised, Exception)):
                 raise
             error = raised if isinstance(raised, Exception) else None
         finally:
@@ -125,11 +126,11 @@ class ProtectedCall:
         self._size_bytes += len(chunk)
         self._complete = not message.get("more_body", False)
         self._exchange.check_answer_size(self._size_bytes)
-        if start["status"] >= 500:
+        if start["status"] >= 500 and (sys.exception() or not self._complete):
             return  # an error page comes before its error, which may call for a retry or a problem document
         if self._complete:
             await self._settle()
-            self._unwinding = not self.answered
+            self._unwinding = not self.answered or is_undone(self._exchange, start["status"])
         elif not any(name.lower() == b"content-length" for name, _ in start.get("headers", ())):
             raise stream_refused()
 

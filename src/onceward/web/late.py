@@ -36,6 +36,11 @@ class HandlerSkipped(Exception):
     """Onceward answers this request, or starts it again, without the handler. Let it pass."""
 
 
+def is_undone(exchange: "Exchange | LateExchange", status: int) -> bool:
+    """Whether this answer rolled back what the handler committed, so that its follow-up work must not run."""
+    return (status == 412 or status >= 500) and exchange.holder.transaction is not None
+
+
 class Guarded:
     """A protected route on one database, and what has been learned of its authentication."""
 

@@ -112,7 +112,7 @@ def build(once, pool):
         return await play_async(AsyncHandler(once, pool, protected), headers)
 
     async def endpoint(request):
-        return respond(await perform(request.headers, request.url.path != "/open"))
+        return respond(await perform(request.headers, request.url.path not in ("/open", "/external")))
 
     def query_sync(statement):
         with pool.connection() as connection:
@@ -139,7 +139,7 @@ def build(once, pool):
     def protected(path, options):
         common = {"once": once, "scope": lambda asgi: asgi["user"], "effects": "database"}
         inner = Starlette(routes=[Route(path, endpoint, methods=["POST", "PATCH"])])
-        layers = [Middleware(authentication), Middleware(IdempotencyMiddleware, **common, **options)]
+        layers = [Middleware(authentication), Middleware(IdempotencyMiddleware, **common | options)]
         return Route(path, inner, methods=["POST", "PATCH"], middleware=layers)
 
     return [Route("/open", endpoint, methods=["POST"]), *map(protected, ROUTES, ROUTES.values())]

@@ -91,6 +91,8 @@ class ProtectedRoute:
         try:
             await self._handle(scope, receive, send_checked)
         except Exception as error:
+            if answering and isinstance(error.__cause__, SetupError):  # Starlette has wrapped it
+                raise error.__cause__ from None
             if not (answering or exchange.entered or isinstance(error, HandlerSkipped)):
                 await self._review(exchange, scope, body)
             raise

@@ -22,7 +22,7 @@ from onceward.core.records import Answer, Claim
 from onceward.core.runner import run_sync
 from onceward.core.transaction import CURRENT
 from onceward.web.decorator import SAFE_METHODS, Binding, Decorator, Handler, Protection, protection_of
-from onceward.web.late import LateExchange
+from onceward.web.late import LateExchange, is_undone
 
 Environ = dict[str, Any]
 StartResponse = Callable[..., Any]
@@ -61,9 +61,12 @@ class Pass:
             self.exchange.check_answer_size(len(body))
         return Answer(int(self.status_line[:3]), self.headers or [], bytes(body))
 
-    def discard(self) -> None:
+    def cancel_follow_up(self) -> None:
         if self.response is not None:
-            self.response._on_close.clear()  # `call_on_close` is for work that follows a commit
+            self.response._on_close.clear()
+
+    def discard(self) -> None:
+        self.cancel_follow_up()
         getattr(self.output, "close", _nothing)()
 
 
@@ -141,6 +144,8 @@ class ProtectedViews:
                 this = Pass(exchange, protection)
                 environ.update(pristine, **{PASS: this, "wsgi.input": BytesIO(body)})
                 if answer := self._make_pass(this, environ):
+                    if is_undone(exchange, answer.status):
+                        this.cancel_follow_up()
                     start_response(this.status_line, this.headers)
                     return ClosingIterator([answer.body], getattr(this.output, "close", None))
         finally:
