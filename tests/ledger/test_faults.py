@@ -72,7 +72,7 @@ def test_a_transfer_that_the_database_rejects_fails_alone(postgres_url, serve, t
     client = tenant(postgres_url, server.url, A=500, B=0)
     sql(
         postgres_url,
-        "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE check_violation; END $$; "
+        "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE check_violation; END'; "
         "CREATE CONSTRAINT TRIGGER unlucky AFTER INSERT ON ledger_transfers INITIALLY DEFERRED "
         "FOR EACH ROW WHEN (NEW.amount = 13) EXECUTE FUNCTION refuse()",
     )
@@ -94,7 +94,8 @@ def test_clients_that_hang_up_pay_once(shared, alice):
         with socket.create_connection(("127.0.0.1", shared.port)) as connection:
             connection.sendall(
                 f"POST /transfers HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {alice.api_key}\r\n"
-                f'Idempotency-Key: {number}\r\nContent-Length: 32\r\n\r\n{{"from":"A","to":"B","amount":2}}'.encode()
+                f"Idempotency-Key: {number}\r\nContent-Length: 32\r\n\r\n".encode()
+                + b'{"from":"A","to":"B","amount":2}'
             )
     for number in range(50):
         wait_until(lambda key=str(number): alice.transfer(2, key=key).status_code == 201)

@@ -106,9 +106,10 @@ def _responses(operation: Operation, schemas: dict[Any, Json]) -> Json:
         responses["304"] = {"description": HTTPStatus.NOT_MODIFIED.phrase}
     for status in sorted({problem.status for problem in operation.problems}):
         problems = [problem for problem in operation.problems if problem.status == status]
+        invites_retry = any(each.retry_after_s for each in problems)
         responses[str(status)] = {
             "description": "; ".join(f"{each.title} (`urn:onceward:{each.code}`)" for each in problems),
-            "headers": {"Retry-After": _header("Retry-After") for each in problems if each.retry_after_s},
+            "headers": {"Retry-After": _header("Retry-After")} if invites_retry else {},
             "content": {"application/problem+json": {"schema": schemas[Problem]}},
         }
     return responses

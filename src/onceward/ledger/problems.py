@@ -28,7 +28,9 @@ class UnknownAccount(OncewardError):
     status, code, title = 404, "unknown-account", "Unknown account"
 
     def __init__(self, account_id: str) -> None:
-        super().__init__(f"There is no account {account_id[:64]!r}. Ids are case-sensitive.")
+        super().__init__(
+            f"There is no account {account_id[:64]!r}. Case, spaces and Unicode form must match."
+        )
 
 
 class UnknownKey(OncewardError):

@@ -1,4 +1,4 @@
-"""uvicorn's HTTP/1.1, with three gaps closed: endless heads, offers to upgrade, and errors in plain text."""
+"""uvicorn's HTTP/1.1, with bounded memory, offers to upgrade declined, and errors as problem documents."""
 
 from http import HTTPStatus
 
@@ -47,6 +47,10 @@ class Protocol(HttpToolsProtocol):
             lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
             return b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
         return None
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._unset_keepalive_if_required()  # after a reset, the timer would keep all this in memory
 
     def _should_upgrade(self) -> bool:
         return True  # so that uvicorn starts nothing for the request with the offer

@@ -52,7 +52,7 @@ async def get_policy(service: Service, request: Request) -> Answer:
         },
         "reuse": {
             "status": 422,
-            "when": "The method, path, query or body differs from the first request's. That one still replays.",
+            "when": "The method, path, query or body differs from the first request's, which still replays.",
             "ignored": "Headers, the order of members and fields, and white space and escapes in JSON.",
         },
         "concurrency": {
