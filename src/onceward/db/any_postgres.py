@@ -16,11 +16,9 @@ _NOT_POSTGRES = ("CockroachDB", "-YB-")  # in version()
 
 
 class AnyPostgres(Postgres):
-    """PostgreSQL's own dialect, until `index` is set."""
-
     def __init__(self, *, by_index: bool) -> None:
         super().__init__()
-        self.index = IndexClaim(Engine()) if by_index else None
+        self._chosen = IndexClaim(Engine()) if by_index else Postgres()
         self._described = False
 
     async def _describe(self, link: Link) -> None:
@@ -28,50 +26,47 @@ class AnyPostgres(Postgres):
             return
         ((version, citus, migrated, has_function),) = await link.fetch(self.queries("engine")["describe"], {})
         foreign = any(mark in version for mark in _NOT_POSTGRES)
-        if self.index or foreign or citus or (migrated and not has_function):
-            self.index = IndexClaim(Engine(locks_tables=not foreign, skips_locked_rows=not citus))
+        if isinstance(self._chosen, IndexClaim) or foreign or citus or (migrated and not has_function):
+            self._chosen = IndexClaim(Engine(locks_tables=not foreign, skips_locked_rows=not citus))
         self._described = migrated
 
     async def claim(self, link: Link, mode: Mode | None, claims: Sequence[Claim]) -> list[Record | None]:
-        failure = None
-        if self.index is None:
+        tried = self._chosen
+        if mode is None or self._described:
+            return await tried.claim(link, mode, claims)
+        if not isinstance(tried, IndexClaim):
             try:
-                return await super().claim(link, mode, claims)
+                return await tried.claim(link, mode, claims)
             except Exception as error:
-                if mode is None or Fault.NO_SCHEMA not in map(self.classify, causes(error)):
+                if Fault.NO_SCHEMA not in map(self.classify, causes(error)):
                     raise
-                failure = error
             await link.rollback()
-        if mode is not None and not self._described:
-            await link.begin(mode._replace(savepoint=False))
-            await self._describe(link)
-            await link.rollback()
-        if self.index is None:
-            assert failure is not None
-            raise failure
-        return await self.index.claim(link, mode, claims)
+        await link.begin(mode._replace(savepoint=False))
+        await self._describe(link)
+        await link.rollback()
+        return await self._chosen.claim(link, mode, claims)
 
     async def purge(self, link: Link, most: int) -> int:
         await self._describe(link)
-        return await (self.index or super()).purge(link, most)
+        return await self._chosen.purge(link, most)
 
     async def prepare_migration(self, link: Link) -> bool:
         await self._describe(link)
-        exists = await (self.index or super()).prepare_migration(link)
+        exists = await self._chosen.prepare_migration(link)
         await self._describe(link)  # the migrator that this one waited for may have chosen otherwise
         return exists
 
     def classify(self, error: BaseException) -> Fault | None:
-        return (self.index or super()).classify(error)
+        return self._chosen.classify(error)
 
     def respell(self, migration: str) -> str | None:
-        return (self.index or super()).respell(migration)
+        return self._chosen.respell(migration)
 
     async def record(self, link: Link, results: Sequence[tuple[Claim, bytes]]) -> bool:
-        return await (self.index or super()).record(link, results)
+        return await self._chosen.record(link, results)
 
     async def confirm(self, link: Link) -> None:
-        await (self.index or super()).confirm(link)
+        await self._chosen.confirm(link)
 
     async def wrote(self, link: Link) -> bool:
-        return await (self.index or super()).wrote(link)
+        return await self._chosen.wrote(link)
