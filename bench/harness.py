@@ -88,6 +88,7 @@ class Suite:
     contestants: Mapping[str, Contestant]
     loads: Sequence[str]
     baselines: Sequence[str]  # every contestant's throughput is also given as a ratio to each of these
+    controls: Mapping[str, str] = field(default_factory=dict)  # or to the one named for it here
 
 
 @dataclass

@@ -25,8 +25,11 @@ def summarise(suite: Suite, results: Results) -> dict:
                 rounds[measurement.contestant].append(measurement)
         rows = {name: _summarise_rounds(measured) for name, measured in rounds.items() if measured}
         baselines = {name: rows[name]["per_second"] for name in suite.baselines if name in rows}
-        for row in rows.values():
+        for contestant, row in rows.items():
             row["ratio_to"] = {name: row["per_second"] / rate for name, rate in baselines.items() if rate}
+            if suite.controls:
+                rate = rows.get(suite.controls.get(contestant), {}).get("per_second")
+                row["ratio_to"]["control"] = row["per_second"] / rate if rate else None
         if rows:
             loads[load] = rows
     measurements = [dataclasses.asdict(measurement) for measurement in results.measurements]
