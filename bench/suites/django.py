@@ -1,4 +1,4 @@
-"""One transfer on Django and on REST framework, beside the same view unprotected and under drf-idempotency."""
+"""One transfer on Django and REST framework, beside the same view unprotected and under drf-idempotency."""
 
 import contextlib
 from collections.abc import Iterator

@@ -26,7 +26,7 @@ DATABASE = database_setting(
     DATABASE_URL,
     ATOMIC_REQUESTS="ATOMIC_REQUESTS" in os.environ,
     CONN_MAX_AGE=0 if VIEWS == "async" else None,
-    CONN_HEALTH_CHECKS=True,
+    CONN_HEALTH_CHECKS=VIEWS != "async",  # a pool backs off for longer with each dead connection
 )
 if VIEWS == "async":
     DATABASE["OPTIONS"] = {"pool": {"min_size": 1, "max_size": 10}}
