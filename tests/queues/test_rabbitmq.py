@@ -114,7 +114,7 @@ async def test_an_outage_and_a_lost_commit_cost_no_message(broker, rabbitmq_url,
     await reached(failed)
     shop.path.start()
     await eventually(lambda: outcomes)
-    shop.path.cut_after(b"COMMIT")
+    shop.path.cut_after(b"COMMIT\0")
     await asyncio.to_thread(publish, rabbitmq_url, "orders", ("B", "B"))
     await eventually(lambda: len(outcomes) == 2)
     await broker.stop()

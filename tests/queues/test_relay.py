@@ -119,7 +119,7 @@ async def test_a_send_that_hangs_times_out_and_holds_up_no_other(outbox):
 async def test_a_lease_is_renewed_while_its_send_lasts(outbox):
     release = threading.Event()
     (id,) = await outbox.commit(1)
-    async with outbox.running(receiver := outbox.receiver(lambda event: release), lease=0.6, timeout=100):
+    async with outbox.running(receiver := outbox.receiver(lambda event: release), lease=2, timeout=100):
         await eventually(lambda: receiver.attempts)
         first = (await outbox.look_up(id)).due_at
 

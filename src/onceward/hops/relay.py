@@ -122,7 +122,11 @@ class Pump:
         leaving = set(finished)
         staying = [parcel for parcel in self._held.values() if parcel not in leaving]
         renewing = [
-            parcel for parcel in staying if 0 < parcel.leased_until_s - now_s < policy.lease_s * 2 / 3
+            parcel
+            for parcel in staying
+            # One that has not started and whose lease ran out is given back instead.
+            if parcel.leased_until_s - now_s < policy.lease_s * 2 / 3
+            and (parcel.started_s is not None or parcel.leased_until_s > now_s)
         ]
         purging = now_s >= self._purge_at_s or self._sent - self._sent_at_purge >= PURGE_BATCH_ROWS // 2
         work = partial(self._exchange, finished, renewing, self._room(staying, now_s), purging)
