@@ -63,7 +63,7 @@ def _open(path: str, read_only: bool, as_found: bool) -> _Connection:
     try:
         wait_s = _OPEN_TIMEOUT_MS / 1000 if read_only or as_found else _BUSY_WAIT_S
         raw = sqlite3.connect(
-            path, wait_s, isolation_level=None, check_same_thread=False, factory=_Connection
+            path, timeout=wait_s, isolation_level=None, check_same_thread=False, factory=_Connection
         )
     except sqlite3.Error as error:
         raise Unavailable(f"Cannot open the SQLite database: {error}.") from error
