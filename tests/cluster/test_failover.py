@@ -1,18 +1,21 @@
-"""The library and the service on a real Patroni cluster. Every driver goes through each fault at the same time."""
+"""The library and the service on a real Patroni cluster. All drivers meet each fault together."""
 
 import asyncio
 import contextlib
 import itertools
 import time
+from urllib.parse import urlsplit
 
 import httpx
+import psycopg
 import pytest
 
 from onceward import InFlight, Item, Outcome, OutcomeUnknown, Unavailable
 from onceward.db.postgres import Postgres
-from tests.cluster.workers import on_each, open_workers
+from tests.cluster.workers import on_each, open_worker, open_workers
 from tests.ledger.served import Tenant
 from tests.library.drivers import effect
+from tests.support.postgres import query
 from tests.support.processes import onceward_serve, wait_until
 
 PROMISED_SECONDS = 10
@@ -169,3 +172,20 @@ async def test_no_answer_acknowledges_what_the_standby_lacks(
             assert isinstance(error, Unavailable | OutcomeUnknown | InFlight), (name, asked[name])
     await asyncio.to_thread(cluster.heal)
     assert await write("hung") == dict.fromkeys(workers, Outcome("done", replayed=True))
+
+
+async def test_a_standby_gives_no_answers(cluster, cluster_url, stack):
+    """It may be ahead of the synchronous one, which is the one that would be promoted."""
+    await (await open_workers(cluster_url, stack))["asyncpg"].run(effect("first"))
+    standby_url = cluster.standbys()[0].url.removesuffix("/postgres") + urlsplit(cluster_url).path
+
+    def has_the_record():
+        with contextlib.suppress(psycopg.Error):
+            return query(standby_url, "TABLE onceward_records")
+
+    await until(has_the_record, "the standby to catch up")
+    for name in ("asyncpg", "psycopg"):
+        misled = await open_worker(name, standby_url, stack)
+        for key in ("k", "new"):
+            with pytest.raises((Unavailable, OutcomeUnknown)):
+                await misled.run(effect("again"), key=key)

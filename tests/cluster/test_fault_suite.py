@@ -36,8 +36,15 @@ def test_a_planted_bug_is_caught(cluster, bug, faults, rule):
 TRANSFER = {"id": "t1", "from": "A", "to": "B", "amount": 7}
 BOOKS = {"opening": {"A": 10, "B": 0}, "closing": {"A": 3, "B": 7}, "transfers": [TRANSFER]}
 FIRST = {
-    "from": "A", "to": "B", "amount": 7, "key": "k", "token": None,
-    "status": 201, "body": '{"id": "t1"}', "replayed": False, "retry_after": False,
+    "from": "A",
+    "to": "B",
+    "amount": 7,
+    "key": "k",
+    "token": None,
+    "status": 201,
+    "body": '{"id": "t1"}',
+    "replayed": False,
+    "retry_after": False,
 }
 
 

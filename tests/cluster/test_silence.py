@@ -11,7 +11,7 @@ from onceward import InFlight, Unavailable
 from tests.cluster.vanishing import WAYS
 from tests.cluster.workers import on_each, open_workers
 from tests.http import django_pairs
-from tests.http.site import Intent, Site, assert_problem
+from tests.http.site import Intent, Site
 from tests.library.drivers import effect
 from tests.support.postgres import query
 from tests.support.processes import Process, wait_until
@@ -96,7 +96,8 @@ def test_django_does_not_hang_in_a_commit(postgres_url, tmp_path):
         intent = Intent(site)
         with intent.held(to=site.second) as answer:
             site.proxy.black_hole()
-        assert_problem(answer.result(timeout=PROMISED_SECONDS), 503, "unavailable")
+        refusal = answer.result(timeout=PROMISED_SECONDS)
+        assert (refusal.status_code, refusal.headers["Retry-After"]) == (503, "1")
         site.proxy.heal()
         wait_until(lambda: intent.send(to=site.second).status_code == 201, what="the retry to succeed")
         assert intent.effects == 1
