@@ -198,6 +198,16 @@ def test_a_completed_key_outranks_a_dependencys_refusal(shop, place, status, eff
     assert_fresh(api.post(headers={"Idempotency-Key": "new"}), status)
 
 
+@pytest.mark.parametrize("status", [400, 422, 500, 503])
+def test_an_external_effect_whose_handler_was_not_reached_frees_its_key(shop, status):
+    api, check = Api(shop, effects="external"), Switch()
+    api.route()(lambda _=Depends(check): "paid")  # noqa: B008
+    check.status = status
+    assert_fresh(api.post(), status)
+    check.status = None
+    assert_fresh(api.post())
+
+
 @pytest.mark.parametrize("status", [401, 403])
 @pytest.mark.parametrize("earlier", [None, 409, 500])
 def test_a_denial_outranks_a_completed_key_even_behind_another_refusal(shop, api, status, earlier):

@@ -60,8 +60,9 @@ class _NotBegun(Transaction):
 
     link: Any = None
 
-    def __init__(self, store: Store) -> None:
-        self.store, self.enclosing, self.phase, self.wanted = store, CURRENT.get(), Phase.OPEN, False
+    def __init__(self, guarded: Guarded) -> None:
+        self.store, self.other_databases = guarded.store, guarded.route.other_databases
+        self.enclosing, self.phase, self.wanted = CURRENT.get(), Phase.OPEN, False
 
     def require_open(self) -> None:
         self.wanted = True
@@ -127,7 +128,7 @@ class LateExchange:
                 await self._guarded.lobby.enter(self._runner, self._line)
                 self._in_lobby = True
         elif self._guarded.authentication_queries is False and self.key is Key.UNKNOWN:
-            self.transaction = self._not_begun = _NotBegun(self._store)
+            self.transaction = self._not_begun = _NotBegun(self._guarded)
         else:
             await self._begin_keyless()
         return None
@@ -235,12 +236,16 @@ class LateExchange:
             denied = self.key is Key.DECIDED and answer.status in DENIALS and not self._skipped
             await self._end_void_pass()
             return denied
+        if self._external and not self.entered:  # nothing was attempted, so only a refusal to record is kept
+            handled = answer.status in self._guarded.route.recorded_statuses
         return self._exchange is None or await self._exchange.settle(answer, handled=handled)
 
     async def abandon(self, error: Exception | None) -> bool:
         if self._is_void():
             await self._end_void_pass()
             return True
+        if self._external and not self.entered:
+            return not await self.settle(Answer(500, [], b""))
         return self._exchange is not None and await self._exchange.holder.abandon(error)
 
     def _began_too_late(self) -> bool:
