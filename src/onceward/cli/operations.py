@@ -101,24 +101,22 @@ def resolve(
     close     Run nothing more. Retries get --value.
     """
     result = _result(verdict, value, status)
+    found = with_application(db, lambda once: _find(once, key, scope, operation))
+    if if_version is not None and if_version.strip().lower() != found.version:
+        raise Failure("The operation has changed since that version. Look at it again.")
+    if found.kind == "route" and verdict in ("done", "close") and status is None:
+        raise Failure("This is a route. Give the --status, and any --value, that retries will get.")
+    if not yes:
+        what = f"{escaped(found.operation)} {escaped(found.key)} in scope {escaped(found.scope)}"
+        click.confirm(f"Resolve {what} as {verdict}?", abort=True, err=True)
 
-    async def work(once: AsyncOnceward) -> Unfinished:
-        found = await _find(once, key, scope, operation)
-        if if_version is not None and if_version.strip().lower() != found.version:
-            raise Failure("The operation has changed since that version. Look at it again.")
-        if found.kind == "route" and verdict in ("done", "close") and status is None:
-            raise Failure("This is a route. Give the --status, and any --value, that retries will get.")
-        if not yes:
-            what = f"{escaped(found.operation)} {escaped(found.key)} in scope {escaped(found.scope)}"
-            if not click.confirm(f"Resolve {what} as {verdict}?", err=True):
-                raise Failure("Nothing was changed.")
+    async def work(once: AsyncOnceward) -> None:
         try:
             await once.resolve(found, verdict, result)
         except PreconditionFailed as error:
             raise Failure(str(error)) from None
-        return found
 
-    found = with_application(db, work)
+    with_application(db, work)
     identity = {"scope": found.scope, "operation": found.operation, "key": found.key}
     print_one({**identity, "resolved": verdict}, as_json=as_json)
 

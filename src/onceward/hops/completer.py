@@ -30,7 +30,7 @@ async def complete(
             for each in list(definitions.values())
         ]
 
-    found = await Leases(store, store.runner).transact(find)
+    found = await Leases(store, store.runner, reading=True).transact(find)
     due = [(definition, scope, key) for definition, keys in found for scope, key in keys]
     random.shuffle(due)  # or completers would all race for the same one
     finished = 0

@@ -90,8 +90,15 @@ class LeaseRows:
 
     def __init__(self, dialect: Dialect, link: Link) -> None:
         self.sql, self.link = dialect.queries("leases"), link
+        self._hint = self.sql.get("prefer_index")
+
+    async def _prefer_index(self) -> None:
+        hint, self._hint = self._hint, None
+        if hint:
+            await self.link.execute(hint)
 
     async def select(self, condition: str, params: Params) -> list[Lease]:
+        await self._prefer_index()
         rows = await self.link.fetch(f"{self.sql['select']} {condition}", params)
         plain = ([bytes(value) if isinstance(value, memoryview) else value for value in row] for row in rows)
         return [Lease(Claim(*row[:5]), *row[5:]) for row in plain]
@@ -102,8 +109,9 @@ class LeaseRows:
         return found[0] if found else None
 
     async def add(self, lease: Lease, lease_ms: int) -> None:
-        await self._change("add_record", lease)
-        await self._change("add", lease, payload=lease.payload, lease_ms=lease_ms)
+        params = lease.params(payload=lease.payload, lease_ms=lease_ms)
+        await self.link.execute(self.sql["add_record"], params)
+        await self.link.execute(self.sql["add"], params)
 
     async def take(self, lease: Lease, lease_ms: int) -> bool:
         return await self._change("take", lease, lease_ms=lease_ms)
@@ -135,4 +143,5 @@ class LeaseRows:
         return await self._change("remove", lease) and await self._change("remove_record", lease)
 
     async def _change(self, name: str, lease: Lease, **more: Any) -> bool:
+        await self._prefer_index()
         return await self.link.execute(self.sql[name], lease.params(**more)) > 0

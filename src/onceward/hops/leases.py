@@ -57,8 +57,10 @@ def unfinished_error(key: str) -> OutcomeUnknown:
 
 async def own(attempts: Attempts, statements: Operation[T]) -> T:
     """Run Onceward's own statements, and do not wait for ever on a server that has gone silent."""
+    limit_s = DATABASE_TIMEOUT_S + attempts.store.mode.lock_timeout_ms / 1000
+    attempts._allow(limit_s)
     try:
-        async with attempts.runner.limit(DATABASE_TIMEOUT_S + attempts.store.mode.lock_timeout_ms / 1000):
+        async with attempts.runner.limit(limit_s):
             return await attempts.runner.io(statements)
     except TimeoutError:
         attempts.transaction.fault = Fault.LOST
@@ -68,10 +70,19 @@ async def own(attempts: Attempts, statements: Operation[T]) -> T:
 class Leases:
     """Transactions on the leases of one store."""
 
-    def __init__(self, store: Store, runner: Runner, scope: str = "", connect: Connect | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        runner: Runner,
+        scope: str = "",
+        connect: Connect | None = None,
+        *,
+        reading: bool = False,
+    ) -> None:
         self.store, self.runner = store, runner
         self._scope, self._connect = scope, connect
-        self._own_mode = store.mode._replace(isolation="read-committed")
+        apart = reading and store.driver.readers is not None  # so that a poll takes no write lock on SQLite
+        self._own_mode = store.mode._replace(isolation="read-committed", read_only=apart)
 
     def attempts(self, *, own: bool = True) -> Attempts:
         mode = self._own_mode if own else self.store.mode

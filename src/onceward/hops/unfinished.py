@@ -88,7 +88,7 @@ async def unfinished(
         conditions.append(_AFTER)
         params |= {"after_scope": after.scope, "after_operation": after.operation, "after_key": after.key}
     query = f"{' AND '.join(conditions)} {_ORDER}"
-    found = await Leases(store, store.runner).transact(lambda rows: rows.select(query, params))
+    found = await Leases(store, store.runner, reading=True).transact(lambda rows: rows.select(query, params))
     return [_describe(lease) for lease in found]
 
 
@@ -98,7 +98,7 @@ async def count_parked(store: Store) -> int:
     async def read(rows: LeaseRows) -> int:
         return int((await rows.link.fetch(f"{rows.sql['count_parked']} {rows.sql['is_parked']}", {}))[0][0])
 
-    return await Leases(store, store.runner).transact(read)
+    return await Leases(store, store.runner, reading=True).transact(read)
 
 
 async def resolve(store: Store, seen: Unfinished, verdict: Verdict, value: Any) -> None:
