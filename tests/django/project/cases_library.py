@@ -1,6 +1,8 @@
 """Functions, steps, the outbox and consumers, on Django's connection."""
 
-from django.db import IntegrityError, connection, transaction
+import contextlib
+
+from django.db import DataError, IntegrityError, connection, transaction
 from django.http import HttpResponse, JsonResponse
 from django.test import TransactionTestCase
 
@@ -130,8 +132,21 @@ class ExternalEffects:
 
 if connection.vendor == "postgresql":
 
-    @run_as(TransactionTestCase, atomic_requests=[False])
+    @run_as(TransactionTestCase)
     class OnPostgres:
+        def test_a_block_that_swallows_an_error_ends_as_it_would_unprotected(self):
+            def view(request):
+                with transaction.atomic(), connection.cursor() as cursor:
+                    response = pay()
+                    with contextlib.suppress(DataError):
+                        cursor.execute("SELECT 1 / 0")
+                return response
+
+            for each in (view, idempotent(view)):
+                self.serve(each)
+                assert self.send().status_code == (500 if self.atomic_requests else 201)
+            assert not Payment.objects.exists()
+
         def test_prepared_statements_that_the_application_drops(self):
             @self.serve
             @idempotent

@@ -122,7 +122,7 @@ class Transactions:
 
         @idempotent
         def view(request, account):
-            account.balance -= len(request.read())
+            account.balance -= len(request.read()) + request.session["cart"].pop()
             account.save()
             if conflicts:
                 raise conflicts.pop()
@@ -131,10 +131,20 @@ class Transactions:
         def classify(store, error):
             return Fault.CONFLICT if isinstance(error, Undo) else None
 
-        self.serve(lambda request: view(request, Account.objects.get()))
+        @self.serve
+        def outer(request):
+            if "Cart" in request.headers:
+                request.session["cart"] = [1]
+            return view(request, Account.objects.get())
+
+        session = self.client.session
+        session["cart"] = [2]
+        session.save()
         with mock.patch.object(Store, "classify", classify):
             self.assert_once()
-        assert Account.objects.get().balance == 100 - len('{"amount": 10}')
+            conflicts += Undo(), Undo()
+            self.assert_once(key="2", payments=2, Cart="1")
+        assert Account.objects.get().balance == 100 - 2 * len('{"amount": 10}') - 3
 
 
 @run_as(atomic_requests=[False])

@@ -1,6 +1,7 @@
 """A view runs again after a conflict. What it changed in memory did not roll back with its rows."""
 
 from collections.abc import Iterable
+from copy import deepcopy
 from io import BytesIO
 from typing import Any
 
@@ -9,11 +10,15 @@ from django.utils.functional import LazyObject, empty
 
 
 class Snapshot:
-    """The request, the view and their model instances, as the view first found them."""
+    """The request, its session, the view and their model instances, as the view first found them."""
 
     def __init__(self, request: Any, holders: Iterable[Any], arguments: Iterable[Any]) -> None:
         self._request, self._arguments = request, list(arguments)
-        self._states = [(holder, vars(holder).copy()) for holder in holders if holder is not None]
+        self._session = session = getattr(request, "session", None)
+        self._states = [
+            (each, vars(each).copy()) for each in (*holders, session) if hasattr(each, "__dict__")
+        ]
+        self._unsaved = deepcopy(vars(session)["_session_cache"]) if _is_modified(session) else None
         self._messages = getattr(getattr(request, "_messages", None), "_queued_messages", [])
         self._parsed = hasattr(request, "_files")
         self._message_count = len(self._messages)
@@ -27,6 +32,10 @@ class Snapshot:
         for holder, state in self._states:
             vars(holder).clear()
             vars(holder).update(state)
+        if self._unsaved is not None:
+            vars(self._session)["_session_cache"] = deepcopy(self._unsaved)
+        elif hasattr(self._session, "_session_cache"):
+            del vars(self._session)["_session_cache"]  # it loads again
         del self._messages[self._message_count :]
         body = getattr(request, "_body", getattr(request, "_onceward_body", None))
         if body is not None:
@@ -35,6 +44,10 @@ class Snapshot:
         # Otherwise `request.user.balance -= 10` would take 20.
         for instance in {id(each): each for each in map(_evaluated, values) if _is_row(each)}.values():
             instance.refresh_from_db()
+
+
+def _is_modified(session: Any) -> bool:
+    return bool(getattr(session, "modified", False)) and hasattr(session, "_session_cache")
 
 
 def _rewind_files(request: Any) -> None:

@@ -87,10 +87,12 @@ def sharing_base_savepoint(link: DjangoLink) -> Iterator[None]:
         return take()
 
     def release_savepoint(name: str) -> None:
-        if name != BASE_SAVEPOINT:
+        if name == BASE_SAVEPOINT and not link.failed():
+            return
+        if name == BASE_SAVEPOINT and link.mimics_autocommit:
+            run_sync(link.undo())  # as the view's own COMMIT of a failed transaction would
+        else:
             release(name)
-        elif link.failed():  # as the view's own COMMIT of a failed transaction would
-            run_sync(link.undo())
 
     link.untouched = True
     wrapper.savepoint, wrapper._savepoint_commit = savepoint, release_savepoint
