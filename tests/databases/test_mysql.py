@@ -218,8 +218,10 @@ def test_databases_on_one_server_do_not_hold_each_others_keys(once, mysql):
         assert neighbour.run(lambda connection: 1, **KEY, wait=0) == Outcome(1, replayed=False)
 
 
-def test_an_answer_beyond_the_servers_packets_is_refused_by_name(server):
-    ((most,),) = server.query("SELECT @@max_allowed_packet")
+def test_an_answer_beyond_the_servers_packets_is_refused_by_name(server, request):
+    most = 4 << 20
+    server.query(f"SET GLOBAL max_allowed_packet = {most}")
+    request.addfinalizer(lambda: server.query("SET GLOBAL max_allowed_packet = DEFAULT"))
     with server.once(max_result_bytes=most) as once:
         with pytest.raises(ResultNotStorable, match="max_allowed_packet"):
             once.run(lambda connection: effect("lost")(connection) + "'" * (most // 2), **KEY)

@@ -5,6 +5,7 @@ import tracemalloc
 import pytest
 
 from onceward import Answer, AsyncOnceward, InFlight, InvalidKey, KeyReused, ResultErased, SetupError
+from onceward.db.keys import KeyScan
 from tests.databases.engines import KEY, effect, holding
 from tests.operators.records import complete, put_in_state, stop_purging
 
@@ -70,6 +71,34 @@ def test_ten_times_the_keys_take_no_more_memory(once, monkeypatch):
             tracemalloc.stop()
 
     assert peak_bytes("few", 500) * 3 > peak_bytes("many", 5000)
+
+
+ROWS_READ = {
+    "mysql": "SHOW SESSION STATUS LIKE 'Handler_read_next'",
+    "postgresql": "SELECT 1, pg_stat_get_xact_tuples_returned('onceward_records_pkey'::regclass)"
+    " + pg_stat_get_xact_tuples_returned('onceward_records'::regclass)",
+}
+
+
+@pytest.mark.parametrize("engine", ["postgres", "mysql"], indirect=True)
+def test_no_slice_reads_the_records_before_it(once, engine, monkeypatch):
+    for start in range(0, 5000, 1000):
+        complete(once, [("s", "o", number) for number in range(start, start + 1000)])
+    fetch, reads = KeyScan._fetch, []
+
+    async def counted(scan, link):
+        ((_, before),) = await link.fetch(ROWS_READ[engine.kind])
+        found = await fetch(scan, link)
+        ((_, after),) = await link.fetch(ROWS_READ[engine.kind])
+        reads.append(int(after) - int(before))
+        return found
+
+    monkeypatch.setattr(KeyScan, "_fetch", counted)
+    monkeypatch.setattr("onceward.db.keys.SLICE_ROWS", 100)
+    for within in ({}, {"scope": "s"}, {"scope": "s", "operation": "o"}):
+        assert len(list(once.list_keys(**within))) == 5000
+        assert list(once.list_keys(**within, state="parked")) == []
+        assert 100 <= max(reads) < 500, within
 
 
 def test_an_erased_key_still_blocks_a_repeat_until_it_expires(once, engine):

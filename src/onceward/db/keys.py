@@ -65,7 +65,7 @@ class KeyScan:
         # What leads the primary key narrows the walk. The rest is tested on each slice.
         self._walked = next((name for name in _PRIMARY_KEY if name not in self._params), None)
         leading = _PRIMARY_KEY[: _PRIMARY_KEY.index(self._walked)] if self._walked else _PRIMARY_KEY
-        self._within = [f"{_COLUMNS[name]} = :{name}" for name in leading]
+        self._within = [self._sql[f"within_{name}"] for name in leading]
         self._wanted = [f"{_COLUMNS[name]} = :{name}" for name in self._params if name not in leading]
         self._read, self._finished = 0, False
 
@@ -86,6 +86,8 @@ class KeyScan:
 
     async def _fetch(self, link: Link) -> tuple[Rows, Any]:
         """The slice's matches, and its last row unless the table ends first. Both come from one snapshot."""
+        if plan := self._sql.get("plan"):
+            await link.fetch(plan, {})
         after = [self._sql[f"after_{self._walked}"]] if self._read else []
         source = f"FROM {self._sql['table']} {_where(self._within + after)} ORDER BY {_ORDER}"
         whole = f"{self._sql['slice']} {source} LIMIT {self._rows}"

@@ -6,6 +6,15 @@ SELECT scope, operation, idempotency_key, state, completed_at_ms, expires_at_ms,
     CASE WHEN expires_at_ms <= {now_ms} THEN 'expired' WHEN state = 'pending' THEN 'in-flight' ELSE state END
         AS shown_state;
 
+-- name: within_scope
+scope = :scope;
+
+-- name: within_operation
+operation = :operation;
+
+-- name: within_key
+idempotency_key = :key;
+
 -- name: after_scope
 (scope, operation, idempotency_key) > (:last_scope, :last_operation, :last_key);
 
