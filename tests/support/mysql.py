@@ -45,7 +45,8 @@ class MySQL(Server):
             f"--socket={self.folder / 'socket'}",
             "--max-connections=500",
             "--character-set-server=utf8mb4",
-            *(["--mysqlx=OFF"] if flavour == "mysql" else []),
+            # MySQL would otherwise turn TLS on, and hide statements from the tests' proxy.
+            *(["--mysqlx=OFF", "--tls-version="] if flavour == "mysql" else []),
         ]
         self.process = self.make_process([self._executable, *self._storage, *options])
 
