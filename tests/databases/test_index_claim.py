@@ -4,6 +4,7 @@ import psycopg
 import pytest
 
 from onceward import AsyncOnceward, InFlight, Item, Onceward, Outcome, OutcomeUnknown, Unavailable
+from onceward.core.runner import run_sync
 from tests.databases.engines import KEY, Engine, effect, holding
 
 
@@ -156,3 +157,14 @@ def test_an_ambiguous_statement_before_the_commit_has_committed_nothing(once):
     with pytest.raises(Unavailable) as raised:
         once.run(lambda connection: connection.execute("DO $$ BEGIN RAISE SQLSTATE '40003'; END $$"), **KEY)
     assert isinstance(raised.value.__cause__, psycopg.errors.StatementCompletionUnknown)
+
+
+@pytest.mark.parametrize(
+    "statement", ["SELECT * FROM effects FOR UPDATE", "INSERT INTO effects VALUES ('a')"]
+)
+def test_the_claims_own_writes_are_not_taken_for_the_handlers(once, statement):
+    def work(connection):
+        connection.execute(statement)
+        return run_sync(once._current().wrote())
+
+    assert once.run(work, **KEY).value is statement.startswith("INSERT")

@@ -28,7 +28,7 @@ class AnyPostgres(Postgres):
         foreign = any(mark in version for mark in _NOT_POSTGRES)
         if isinstance(self._chosen, IndexClaim) or foreign or citus or (migrated and not has_function):
             self._chosen = IndexClaim(Engine(locks_tables=not foreign, skips_locked_rows=not citus))
-        self._described = migrated
+        self._described, self.sees_writes = migrated, not foreign
 
     async def claim(self, link: Link, mode: Mode | None, claims: Sequence[Claim]) -> list[Record | None]:
         tried = self._chosen

@@ -42,7 +42,7 @@ _RESPELLINGS = [
 class Engine(NamedTuple):
     """What a server can do beyond the least that the claim needs."""
 
-    locks_tables: bool = False
+    locks_tables: bool = False  # as PostgreSQL does, and shows the locks in pg_locks
     skips_locked_rows: bool = False  # Citus locks rows only in a query that names one shard
 
 
@@ -201,7 +201,7 @@ class IndexClaim(Postgres):
         await link.commit()
 
     async def wrote(self, link: Link) -> bool:
-        return True  # pg_locks does not show the writes of other nodes
+        return not self._engine.locks_tables or bool(await link.fetch(self._statements["wrote"], {}))
 
 
 def _code(error: BaseException) -> str:

@@ -63,3 +63,10 @@ WHERE expires_at_ms <= {now_ms} ORDER BY expires_at_ms LIMIT :most;
 -- name: await_standby
 SELECT setval('onceward_standby_barrier', 1)
 WHERE COALESCE(current_setting('synchronous_standby_names', true), '') <> '';
+
+-- name: wrote
+-- A write takes this lock on Citus's coordinator too, although the transaction may have no id there.
+SELECT 1 FROM pg_catalog.pg_locks l JOIN pg_catalog.pg_class c ON c.oid = l.relation
+WHERE l.pid = pg_backend_pid() AND l.mode IN ('RowExclusiveLock', 'AccessExclusiveLock')
+    AND c.relkind IN ('r', 'p', 'f') AND c.relname <> 'onceward_records'
+LIMIT 1;
