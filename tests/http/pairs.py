@@ -39,6 +39,7 @@ PAIRS = [
         for kind in ("sync", "async")
         for each in DATABASES
     ),
+    Pair("fastapi-asyncpg", "postgres", asgi("fastapi_asyncpg_app", DRIVER="asyncpg")),
     Pair("fastapi-cached-postgres", "postgres", asgi("fastapi_app", KIND="async", CACHED="1")),
     *(Pair(f"flask-{each}", each, wsgi("flask_app")) for each in DATABASES),
     Pair("flask-cached-postgres", "postgres", wsgi("flask_app", CACHED="1")),

@@ -291,7 +291,13 @@ def test_on_commit_hooks_run_once_and_only_after_a_commit(intent):
 # Races
 
 
-def test_a_key_in_flight_is_409(intent):
+def test_a_key_in_flight_is_409_where_its_caller_can_be_known(site, intent):
+    if site.pair.database == "sqlite" and site.pair.name.startswith(("fastapi", "flask")):
+        # Their authentication queries inside the transaction, for which the copy must wait its turn.
+        with intent.held(path="/impatient") as first:
+            copy = intent.start(path="/impatient")
+        assert_replays(copy.result(), first.result())
+        return
     with intent.held(path="/impatient") as first:
         busy = intent.send(path="/impatient")
         assert intent.effects == 0

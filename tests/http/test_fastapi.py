@@ -14,6 +14,7 @@ from sqlalchemy import text
 from sqlalchemy.orm import Session
 
 from onceward import OncewardError, PreconditionFailed
+from onceward.sqlalchemy import use_connection
 from onceward.web.fastapi import Idempotency, endpoint
 from tests.http.shop import KEY, note, open_shop
 from tests.http.site import assert_fresh, assert_problem, assert_replays
@@ -383,6 +384,37 @@ def test_nested_routers_mounted_applications_methods_and_added_routes(shop, api)
     assert_replays(api.client.put(path, headers=KEY), first)
     assert_problem(api.client.put(path), 400, "missing-key")
     assert (api.client.get(path).json(), api.client.post(path).status_code) == (7, 405)
+
+
+def test_a_second_engine_must_be_allowed_even_before_the_key_is_claimed(shop, tmp_path):
+    with open_shop(f"sqlite:///{tmp_path}/audit.db") as audit:
+
+        def scope():
+            with audit.engine.begin() as connection:
+                connection.execute(note("login"))
+            return "ann"
+
+        api = Api(shop, scope)
+        api.writes("/refused")
+        api.app.post("/allowed")(api.idempotent(other_databases=[audit.engine])(lambda: "done"))
+        for key in ("a", "b"):
+            assert_problem(api.post("/refused"), 500, "setup")
+            assert_fresh(api.post("/allowed", {"Idempotency-Key": key}), 200)
+        assert (shop.notes, audit.notes) == ([], ["login", "login"])
+
+
+def test_a_test_can_roll_back_keys_and_effects(shop, api):
+    api.writes()
+    for _ in range(2):
+        with shop.engine.connect() as connection, connection.begin() as outer:
+            connection.execute(note("fixture"))
+            with use_connection(shop.once, connection):
+                first = api.post()
+                assert_fresh(first)
+                assert_replays(api.post(), first)
+            assert connection.scalar(text("SELECT count(*) FROM notes")) == 2
+            outer.rollback()
+    assert shop.notes == []
 
 
 def test_the_replay_hook_may_be_async_and_read_the_request(api):
