@@ -6,7 +6,7 @@ from hashlib import sha256
 from typing import Any, Literal, Self
 from uuid import UUID
 
-from onceward.core.ports import Dialect, Link, Params
+from onceward.core.ports import Dialect, Link, Params, Rows
 from onceward.core.records import Claim, Identity
 
 Reason = Literal["unrepeatable", "key-expired", "keeps-failing", "steps-changed"]
@@ -88,9 +88,9 @@ class Lease:
 class LeaseRows:
     """A change gives False, and changes nothing, if the row has been written since `lease` was read."""
 
-    def __init__(self, dialect: Dialect, link: Link) -> None:
+    def __init__(self, dialect: Dialect, link: Link, *, nested: bool) -> None:
         self.sql, self.link = dialect.queries("leases"), link
-        self._hint = self.sql.get("prefer_index")
+        self._hint = None if nested else self.sql.get("prefer_index")  # it lasts as long as the transaction
 
     async def _prefer_index(self) -> None:
         hint, self._hint = self._hint, None
@@ -100,7 +100,9 @@ class LeaseRows:
     async def select(self, condition: str, params: Params) -> list[Lease]:
         await self._prefer_index()
         rows = await self.link.fetch(f"{self.sql['select']} {condition}", params)
-        plain = ([bytes(value) if isinstance(value, memoryview) else value for value in row] for row in rows)
+        plain: Rows = [
+            [bytes(value) if isinstance(value, memoryview) else value for value in row] for row in rows
+        ]
         return [Lease(Claim(*row[:5]), *row[5:]) for row in plain]
 
     async def read(self, identity: Identity) -> Lease | None:

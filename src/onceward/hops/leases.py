@@ -89,7 +89,7 @@ class Leases:
         return Attempts(self.store, self.runner, self._scope, mode, self._connect)
 
     def rows(self, attempts: Attempts) -> LeaseRows:
-        return LeaseRows(self.store.dialect, attempts.transaction.link)
+        return LeaseRows(self.store.dialect, attempts.transaction.link, nested=attempts.outer is not None)
 
     async def transact(
         self,
