@@ -148,7 +148,8 @@ async def test_only_sent_and_discarded_events_are_purged(database):
 
 async def test_lists_come_in_pages_and_take_filters(outbox):
     ids = await outbox.commit(*range(5), stream=7) + await outbox.commit(5, destination="mail")
-    assert [event.id for event in await outbox.events(after=ids[1], limit=2)] == ids[2:4]
+    _, second = await outbox.events(limit=2)
+    assert [event.id for event in await outbox.events(after=second, limit=2)] == ids[2:4]
     assert [event.id for event in await outbox.events(stream=7, state="pending")] == ids[:5]
     assert [event.id for event in await outbox.events(destination="mail")] == ids[5:]
     with pytest.raises(InvalidRequest, match="must be one of"):

@@ -83,6 +83,26 @@ async def test_a_parked_event_holds_its_own_stream_and_no_other(outbox, remedy):
     assert receiver.data == list(range(remedy == "discard", 40))
 
 
+@pytest.mark.databases("postgres", "mysql")
+async def test_an_event_is_not_left_waiting_for_one_that_was_just_leaving(outbox, other):
+    head, _ = await outbox.commit("leaving", "next", stream="s")
+    discarded, finish = threading.Event(), threading.Event()
+
+    async def slow(sql):
+        await done(other.outbox.discard(head))
+        discarded.set()
+        await sql.until(finish)
+
+    leaving = asyncio.create_task(other.inside(slow))
+    await reached(discarded)
+    receiver = outbox.receiver()
+    assert await outbox.drain(receiver) == 0
+    finish.set()
+    await leaving
+    await outbox.drain(receiver)
+    assert receiver.data == ["next"]
+
+
 async def test_an_event_that_keeps_failing_is_parked_without_the_errors_text(outbox, caplog):
     (id,) = await outbox.commit(1)
     async with outbox.running(receiver := outbox.receiver(lambda event: OSError("hunter2")), give_up_after=1):

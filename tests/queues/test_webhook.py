@@ -44,7 +44,8 @@ async def sender(request):
         yield make
 
 
-async def test_each_secret_verifies_and_the_connection_is_kept(sender, receiver):
+async def test_each_secret_verifies_and_the_connection_is_kept(sender, receiver, caplog):
+    caplog.set_level("INFO")
     old = new_secret()
     url = receiver.url.replace("//", "//user:p%40ss@") + "/hooks/é?a=1#part"
     send = await sender(f" {url}\n", secret=[SECRET, f" {old.removeprefix('whsec_').rstrip('=')}\r\n"])
@@ -59,6 +60,7 @@ async def test_each_secret_verifies_and_the_connection_is_kept(sender, receiver)
     assert first.headers["idempotency-key"] == first.headers["webhook-id"] == "evt_1"
     assert (first.path, first.headers["authorization"]) == ("/hooks/%C3%A9?a=1", "Basic dXNlcjpwQHNz")
     assert (second.body, second.port) == (first.body, first.port)
+    assert "p%40ss" not in caplog.text
 
 
 async def test_only_a_2xx_is_acceptance(sender, receiver):

@@ -135,4 +135,4 @@ async def _each(once: AsyncOnceward, filters: dict[str, Any]) -> AsyncIterator[E
     while page := await once.outbox.events(**filters, after=after, limit=_PAGE):
         for event in page:
             yield event
-        after = page[-1].id
+        after = page[-1]

@@ -61,6 +61,7 @@ class EventInfo(msgspec.Struct, frozen=True):
     due_at: datetime | None
     safe_until: datetime | None
     body: bytes | None
+    sequence: int
 
 
 class OutboxStats(msgspec.Struct, frozen=True):

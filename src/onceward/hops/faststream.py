@@ -63,7 +63,7 @@ def subscribe(
         channel=Channel(prefetch_count=count("prefetch", prefetch)),
         ack_policy=AckPolicy.REJECT_ON_ERROR,
         no_reply=True,
-        title=queue.name,
+        title=getattr(queue, "name", str(queue)),
     )
 
     @subscriber

@@ -104,10 +104,10 @@ class AsyncOutbox(_Operations):
         state: EventState | None = None,
         destination: str | None = None,
         stream: Any = None,
-        after: str | None = None,
+        after: EventInfo | None = None,
         limit: int = 100,
     ) -> list[EventInfo]:
-        """Oldest first. For the next page, give the id of this one's last event as `after`."""
+        """Oldest first. For the next page, give this one's last event as `after`."""
         if state is not None and state not in get_args(EventState):
             raise InvalidRequest(
                 f"The state must be one of {', '.join(get_args(EventState))}; got {state!r}."
@@ -125,7 +125,7 @@ class AsyncOutbox(_Operations):
             conditions.append("expires_at_ms IS NULL")  # which lets the index of unsent events serve
 
         async def read(table: Table) -> list[EventInfo]:
-            start = 0 if after is None else await _seq_of(table, after)
+            start = 0 if after is None else after.sequence
             page = {**params, "start": start, "most": limit, "with_body": 0}
             return [_describe(*row) for row in await table.describe([*conditions, "seq > :start"], page)]
 
@@ -203,25 +203,16 @@ def _checked(id: object) -> str:
     return id.strip().lower()
 
 
-def _unknown() -> UnknownEvent:
-    return UnknownEvent("There is no event with this id. Sent and discarded ones are purged after a while.")
-
-
-async def _seq_of(table: Table, id: str) -> int:
-    for (seq,) in await table.fetch("find", event_id=_checked(id)):
-        return int(seq)
-    raise _unknown()
-
-
 async def _lock(table: Table, id: str) -> tuple[int, str, bool, bool]:
-    seq = await _seq_of(table, id)
-    for state, being_sent, forgotten in await table.fetch("lock", seq=seq):
-        return seq, state, being_sent, forgotten
-    raise _unknown()
+    # Found first, so that MySQL locks the row through the same index as a relay does.
+    for (seq,) in await table.fetch("find", event_id=_checked(id)):
+        for state, being_sent, forgotten in await table.fetch("lock", seq=seq):
+            return seq, state, being_sent, forgotten
+    raise UnknownEvent("There is no event with this id. Sent and discarded ones are purged after a while.")
 
 
 def _describe(seq: int, *columns: Any) -> EventInfo:
     *plain, created_at_ms, due_at_ms, safe_until_ms, body = columns
     times = map(moment, (created_at_ms, due_at_ms, safe_until_ms))
-    fields: list[Any] = [*plain, *times, body and bytes(body)]
+    fields: list[Any] = [*plain, *times, body and bytes(body), seq]
     return EventInfo(*fields)

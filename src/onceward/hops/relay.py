@@ -79,7 +79,7 @@ class Pump:
         if self._stopping:
             self._senders.withdraw()
         try:
-            busy = await self._turn()
+            more, moved = await self._turn()
         except (Unavailable, OutcomeUnknown) as error:
             if until_idle:
                 raise
@@ -91,9 +91,10 @@ class Pump:
         if misuse := self._senders.misuse:
             self._senders.misuse = None
             raise misuse
+        busy = more or moved
         if not self._held and (self._stopping or (until_idle and not busy and started_s >= self._take_at_s)):
             return False
-        if busy and not self._held:
+        if (moved and not self._held) or (more and len(self._held) <= policy.capacity // 2):
             return True
         await self._wait(
             min(policy.poll_s, policy.lease_s / 4) if self._held or until_idle else policy.poll_s
@@ -111,8 +112,8 @@ class Pump:
             await signal.wait(min(left_s, _STOP_CHECK_S))
         self._signal = None
 
-    async def _turn(self) -> bool:
-        """Says whether more events may be due at once."""
+    async def _turn(self) -> tuple[bool, bool]:
+        """Says whether more events may be due at once, and whether a stream has moved on."""
         store, policy, now_s = self._store, self._policy, time.monotonic()
         if store.runner is SYNC:
             for parcel in self._held.values():
@@ -139,7 +140,7 @@ class Pump:
         parcels = [self._parcel(each, now_s) for each in taken]
         self._held.update((parcel.seq, parcel) for parcel in parcels)
         self._senders.add(parcels)
-        return more or any(parcel.delivery.stream is not None for parcel in finished)
+        return more, any(parcel.delivery.stream is not None for parcel in finished)
 
     def _room(self, staying: list[Parcel], now_s: float) -> tuple[int, int]:
         if self._stopping or now_s < self._take_at_s or self._senders.stuck:

@@ -30,7 +30,12 @@ def new_secret() -> str:
 class _Endpoint:
     def __init__(self, url: str, secret: str | Sequence[str]) -> None:
         given = list(secret) if isinstance(secret, list | tuple) and secret else [secret]
-        self._url, self._keys = _checked_url(url), [_key_of(each) for each in given]
+        parsed, self._keys = _checked_url(url), [_key_of(each) for each in given]
+        self._url = parsed.copy_with(userinfo=b"")  # httpx logs URLs
+        self._headers = {"Content-Type": "application/json", "User-Agent": "onceward"}
+        if parsed.userinfo:
+            credentials = base64.b64encode(f"{parsed.username}:{parsed.password}".encode())
+            self._headers["Authorization"] = f"Basic {credentials.decode()}"
 
     def _request(self, event: Delivery) -> tuple[dict[str, str], bytes]:
         body = b'{"type":%b,"data":%b}' % (msgspec.json.encode(event.type), event.body)
@@ -38,8 +43,7 @@ class _Endpoint:
         signed = f"{event.id}.{timestamp}.".encode() + body
         signatures = (base64.b64encode(hmac.digest(key, signed, "sha256")).decode() for key in self._keys)
         headers = {
-            "Content-Type": "application/json",
-            "User-Agent": "onceward",
+            **self._headers,
             "Idempotency-Key": event.id,
             "webhook-id": event.id,
             "webhook-timestamp": timestamp,

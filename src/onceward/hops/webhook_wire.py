@@ -5,7 +5,6 @@ built on one falls behind.
 """
 
 import asyncio
-import base64
 import time
 from collections.abc import Mapping
 
@@ -96,9 +95,6 @@ class Poster:
         self._tls = httpx.create_ssl_context() if url.scheme == "https" else None
         self._host, self._port = url.raw_host.decode(), url.port or (443 if self._tls else 80)
         self._head = b"POST %b HTTP/1.1\r\nHost: %b\r\n" % (url.raw_path, url.netloc)
-        if url.userinfo:
-            credentials = base64.b64encode(f"{url.username}:{url.password}".encode())
-            self._head += b"Authorization: Basic %b\r\n" % credentials
         self._open: set[_Connection] = set()
         self._idle: list[_Connection] = []
 
