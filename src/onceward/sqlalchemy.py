@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, overload
 
 from sqlalchemy import Connection, Engine, inspect
+from sqlalchemy.exc import InvalidRequestError
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession
 from sqlalchemy.orm import InstanceState, Session, scoped_session
 
@@ -87,12 +88,18 @@ def _named(rows: Iterable[object]) -> dict[str, InstanceState[Any]]:
     for row in rows:
         state = inspect(row, raiseerr=False)
         if not isinstance(state, InstanceState) or state.identity is None:
-            raise SetupError(f"A precondition needs a stored ORM object; got a {type(row).__name__} that is not.")
+            raise SetupError(
+                f"A precondition needs a stored ORM object; got a {type(row).__name__} that is not."
+            )
         mapper = state.mapper.base_mapper
         if mapper.version_id_col is None or not state.mapper.version_id_generator:
-            raise SetupError(f"{type(row).__name__} needs a version_id_col whose values SQLAlchemy generates.")
+            raise SetupError(
+                f"{type(row).__name__} needs a version_id_col whose values SQLAlchemy generates."
+            )
         if state.modified and state.session and state.session.is_modified(row):
-            raise SetupError("This row has unsent changes. Check before changing it, and flush before a token.")
+            raise SetupError(
+                "This row has unsent changes. Check before changing it, and flush before a token."
+            )
         named[repr([str(mapper.local_table), *map(str, state.identity)])] = state
     return named
 
@@ -106,22 +113,32 @@ def _version(state: InstanceState[Any]) -> Any:
     return getattr(state.obj(), _version_key(state))
 
 
-def _checked(session: Any, named: dict[str, InstanceState[Any]], check: Callable[[dict[str, Any]], None]) -> Any:
-    rows = [state.obj() for state in named.values()]  # a session holds them only weakly
+def _locked_version(session: Session, state: InstanceState[Any]) -> Any:
+    """None if the row is gone."""
+    if state.obj() not in session:
+        raise SetupError("Check a precondition with the session that loaded its rows.")
+    try:
+        session.refresh(state.obj(), with_for_update={"of": state.mapper.class_})
+    except InvalidRequestError as error:
+        if "Could not refresh" not in str(error):
+            raise
+        return None
+    return _version(state)
+
+
+def _checked(
+    session: Any, named: dict[str, InstanceState[Any]], check: Callable[[dict[str, Any]], None]
+) -> Any:
+    rows = {name: state.obj() for name, state in named.items()}  # a session holds them only weakly
 
     def lock_and_check(session: Session) -> None:
-        versions = {}
-        for name, state in sorted(named.items()):  # one order for everyone, so that they cannot deadlock
-            kind = state.mapper.class_
-            locked = session.get(kind, state.identity, with_for_update={"of": kind}, populate_existing=True)
-            if locked is not None and locked is not state.obj():
-                raise SetupError("Check a precondition with the session that loaded its rows.")
-            versions[name] = None if locked is None else _version(state)
+        # One order for everyone, so that they cannot deadlock.
+        versions = {name: _locked_version(session, named[name]) for name in sorted(named)}
         check(versions)
-        for row, (name, state) in zip(rows, named.items(), strict=True):
+        for name, state in named.items():
             if versions[name] is not None:
                 generator: Any = state.mapper.version_id_generator
-                setattr(row, _version_key(state), generator(versions[name]))
+                setattr(rows[name], _version_key(state), generator(versions[name]))
 
     return session.run_sync(lock_and_check) if hasattr(session, "run_sync") else lock_and_check(session)
 
@@ -137,7 +154,9 @@ def other_databases(*engines: Engine | AsyncEngine) -> Iterator[None]:
 
 
 @contextmanager
-def use_connection(once: Onceward | AsyncOnceward, connection: Connection | AsyncConnection) -> Iterator[None]:
+def use_connection(
+    once: Onceward | AsyncOnceward, connection: Connection | AsyncConnection
+) -> Iterator[None]:
     """For tests: keys and protected work stay inside `connection`'s transaction, and roll back with it."""
     sync = connection if isinstance(connection, Connection) else connection.sync_connection
     if sync is None or not sync.in_transaction():
@@ -146,7 +165,9 @@ def use_connection(once: Onceward | AsyncOnceward, connection: Connection | Asyn
         raise SetupError("Onceward takes a Connection, and AsyncOnceward an AsyncConnection.")
     store = once._store
     before = dict(vars(store))
-    Store.__init__(store, BorrowingDriver(connection.engine, sync, store.settings), store.settings, store.runner)
+    Store.__init__(
+        store, BorrowingDriver(connection.engine, sync, store.settings), store.settings, store.runner
+    )
     # These would set timeouts that last as long as the test's transaction.
     store.mode = store.handler_mode = store.mode._replace(claim_timeout_ms=2**31 - 1)
     vars(store)["purge_due"] = lambda recorded: False

@@ -8,7 +8,8 @@ def pytest_generate_tests(metafunc):
     if "package" in metafunc.fixturenames:
         mark = metafunc.definition.get_closest_marker("databases")
         metafunc.parametrize(
-            "package", [name for name, (database, _, _) in ENGINES.items() if not mark or database in mark.args]
+            "package",
+            [name for name, (database, _, _) in ENGINES.items() if not mark or database in mark.args],
         )
 
 

@@ -72,10 +72,14 @@ class Lease:
         sharing, party = self.sharing, self.party
         sharing.turns.take()
         try:
+            if kind is Kind.ROLLBACK_TO:  # never refused, which would hide the error that led to it
+                return self._control(kind, sql)
             sharing.require_usable()
-            if (party.failed or party.lost) and kind is not Kind.ROLLBACK_TO:
+            if party.failed or party.lost:
                 self._refuse()
-            if kind is Kind.END or (sharing.database == "mysql" and kind is Kind.WRITE and commits_implicitly(sql)):
+            if kind is Kind.END or (
+                sharing.database == "mysql" and kind is Kind.WRITE and commits_implicitly(sql)
+            ):
                 sharing.spoil(ended_early())
             if kind > Kind.WRITE:
                 return self._control(kind, sql)
@@ -249,7 +253,7 @@ class Roaming:
 
     def _current(self) -> Any:
         held = self._held
-        if isinstance(held, Lease) and held.sharing.over and not held.party.lost:
+        if isinstance(held, Lease) and held.sharing.over and not (held.party.lost or held.party.marks):
             fresh = self._pool.connect()
             self._held = fresh._held if isinstance(fresh, Roaming) else fresh
         return self._held

@@ -161,7 +161,9 @@ class Psycopg2Link(CursorLink):
 
     async def begin_and_claim(self, mode: Mode, sql: str, params: Params) -> Rows:
         self._begun = True
-        return await self.fetch((f"{_level(mode.isolation)};" if mode.isolation else "") + inline(sql, params))
+        return await self.fetch(
+            (f"{_level(mode.isolation)};" if mode.isolation else "") + inline(sql, params)
+        )
 
     async def commit(self) -> None:
         raw = self._checkout.raw

@@ -131,7 +131,7 @@ class Sharing:
             await self._return_to(savepoint)
 
     async def _return_to(self, savepoint: str) -> None:
-        if self.transaction.fault or self.transaction.phase is not Phase.OPEN:
+        if self.error or self.transaction.fault or self.transaction.phase is not Phase.OPEN:
             return
         try:
             await self.transaction.roll_back_to(savepoint)
@@ -185,7 +185,7 @@ class Sharing:
     def undo(self, party: Party, since: int = 0) -> None:
         """What cannot be undone is reported at the commit, so as not to hide the error behind a rollback."""
         self.journal.end(party, keep=False, since=since)
-        if self.journal.dead and not self.inner.broken():
+        if self.journal.dead and not (self.over or self.concluded or self.inner.broken()):
             self.drive(self.undo_dead())
 
     async def conclude(self, *, refused: bool) -> None:

@@ -20,14 +20,24 @@ class Kind(IntEnum):
 
 
 _LONGEST_CACHED = 8192
-_NOT_CODE = re.compile(r"'[^']*+'|--[^\n]*+|/\*(?!M?!).*?(?:\*/|\Z)|(\$\w*+\$).*?(?:\1|\Z)", re.DOTALL)
-_FIRST_WORD = re.compile(r"[\s(]*+(\w*)")
+_QUOTED = "quoted__"
+_NOT_CODE = re.compile(
+    r"'[^']*+'|(?P<name>\"[^\"]*+\"|`[^`]*+`)|--[^\n]*+|/\*(?!M?!).*?(?:\*/|\Z)|(?P<tag>\$\w*+\$).*?(?:(?P=tag)|\Z)",
+    re.DOTALL,
+)
+_FIRST_WORD = re.compile(r"[\s(\ufeff]*+(\w*)")
 _ENDING = r"(?:commit|abort|rollback\b(?!\s+(?:(?:work|transaction)\s+)?to\b)|prepare\s+transaction)\b"
-_ENDS = re.compile(rf"\A\s*+(?:end|xa)\b|(?:\A|;)\s*+{_ENDING}")
-_BEGINS = re.compile(r"\s*(?:begin|start\s+transaction)(?:\s+(?:deferred|immediate|exclusive|work|transaction))*[\s;]*")
-_LOCKS = re.compile(r"\bfor\s+(?:no\s+key\s+|key\s+)?(?:update|share)\b|\block\s+in\s+share\b|\bpg_\w*xact_lock\w*")
+_ENDS = re.compile(
+    rf"(?:\A|;)\s*+{_ENDING}|\A\s*+(?:end|xa)\b|\A(?!\s*+(?:create|begin)\b).*;\s*+end\b", re.DOTALL
+)
+_BEGINS = re.compile(
+    r"\s*(?:begin|start\s+transaction)(?:\s+(?:deferred|immediate|exclusive|work|transaction))*[\s;]*"
+)
+_LOCKS = re.compile(
+    r"\bfor\s+(?:no\s+key\s+|key\s+)?(?:update|share)\b|\block\s+in\s+share\b|\bpg_\w*xact_lock\w*"
+)
 _CHANGES = re.compile(r"\b(?:insert|update|delete|merge|into)\b|;\s*+\S")
-_CALLED = re.compile(r"\b(\w++)[\"`]?\s*+\(")
+_CALLED = re.compile(r"\b(\w++)\s*+\(")
 _WORD = re.compile(r"\w+")
 _TARGET = re.compile(r"\b(?:into|(?<!do )update|delete\s+from|table)\s+(?:(?:only|ignore)\s+)?([^\s(]+)")
 _QUERIES = {"select", "with", "values", "table"}
@@ -52,7 +62,8 @@ def kind_of(sql: str) -> Kind:
 
 
 def _code(sql: str) -> str:
-    return _NOT_CODE.sub(" ", sql).lower()
+    """Without strings and comments. A quoted name gets a mark, so that it is never a keyword."""
+    return _NOT_CODE.sub(lambda part: f"{_QUOTED}{part[0][1:-1]}" if part["name"] else " ", sql).lower()
 
 
 def _kind(sql: str) -> Kind:
@@ -62,7 +73,7 @@ def _kind(sql: str) -> Kind:
     if _BEGINS.fullmatch(code):
         return Kind.BEGIN
     first = _FIRST_WORD.findall(code)[0]
-    if first in _CONTROL:
+    if first in _CONTROL and ";" not in code.rstrip("; \t\r\n"):
         return _CONTROL[first]
     code, locks = _LOCKS.subn(" ", code)
     if _CHANGES.search(code):
@@ -81,17 +92,21 @@ _cached_kind = lru_cache(2048)(_kind)
 
 
 def savepoint_name(sql: str) -> str:
-    return str(_WORD.findall(_code(sql))[-1])
+    return _words(_code(sql))[-1]
+
+
+def _words(code: str) -> list[str]:
+    return _WORD.findall(code.replace(_QUOTED, ""))
 
 
 @lru_cache(256)
 def tables_written(sql: str) -> frozenset[str]:
-    return frozenset(word for target in _TARGET.findall(_code(sql)) for word in _WORD.findall(target)[-1:])
+    return frozenset(word for target in _TARGET.findall(_code(sql)) for word in _words(target)[-1:])
 
 
 def depends_on(sql: str, tables: Collection[str]) -> bool:
     """Whether what this write does could depend on the rows now in `tables`."""
-    words = _WORD.findall(_code(sql))
+    words = _words(_code(sql))
     if words[:2] == ["insert", "into"] and not {"conflict", "duplicate"}.intersection(words):
         del words[: words.index("select") if "select" in words else len(words)]
     return any(word in tables for word in words)

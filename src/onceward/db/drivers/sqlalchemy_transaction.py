@@ -44,7 +44,7 @@ class EngineLink(Link):
         self.sessions: dict[Session, int] = {}  # those that the work used, each with its thread
         self._loans = [_Loan()]
         self._spare: str | None = None
-        self._committed = False
+        self._committed = self._released = False
 
     def _mode(self, mode: Mode) -> Mode:
         self.isolation = mode.isolation or self._default_isolation
@@ -188,28 +188,33 @@ class EngineLink(Link):
             sharing.turns.leave()
 
     async def release(self) -> None:
+        self._released = True
         await self._inner.release()
-        self._rewind_sessions()
+        await self._rewind_sessions()
         self._forget()
 
     async def discard(self) -> None:
+        if self._released:  # the connection may be someone else's by now
+            return
         if self.sharing:
             self.sharing.finish()
         broken = self.cut or self.broken()
         with suppress(Exception):
             await self._inner.discard()
         await self.checkout.discard(broken=broken)
-        self._rewind_sessions()
+        await self._rewind_sessions()
         self._forget()
 
-    def _rewind_sessions(self) -> None:
+    async def _rewind_sessions(self) -> None:
         """A session that outlives the attempt, as Flask's does, must not remember what was rolled back."""
-        if self._committed or self.checkout.dialect.is_async:
+        if self._committed:
             return
-        for session, thread in self.sessions.items():
+        for session, thread in list(self.sessions.items()):
             if thread == threading.get_ident() and not isinstance(session.bind, Connection):
-                session.rollback()
-                session.expire_all()
+                with suppress(Exception):  # its next use will say what is wrong with it
+                    if session.in_transaction():
+                        await self.checkout.call(session.rollback)
+                    session.expire_all()
 
     def _forget(self) -> None:
         """These lead back to the link, and cycles would cost each request a share of the collector's time."""
