@@ -145,6 +145,7 @@ class Link(ABC):
 
 class Dialect(ABC):
     name: ClassVar[str]
+    sees_writes = False  # `wrote` asks the server, and does not just assume so
     ping: ClassVar[bytes] = b""  # a message that the server answers before authentication
 
     @abstractmethod

@@ -29,7 +29,10 @@ _LOST_CLASSES = ("08", "57P", "58")
 
 class Postgres(SqlDialect):
     name = "postgres"
-    ping = bytes.fromhex("0000000804d21630")  # GSSENCRequest, which a server neither logs nor holds against us
+    sees_writes = True
+    ping = bytes.fromhex(
+        "0000000804d21630"
+    )  # GSSENCRequest, which a server neither logs nor holds against us
     folders: ClassVar[tuple[str, ...]] = ("common", "postgres")
     macros: ClassVar[Mapping[str, str]] = {
         "now_ms": "CAST(date_part('epoch', statement_timestamp()) * 1000 AS bigint)",

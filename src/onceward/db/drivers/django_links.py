@@ -75,9 +75,9 @@ class DjangoLink(Link):
     def writes(self) -> list[Write]:
         return [each for each in self.pending() if isinstance(each, Write)]
 
-    def may_have_written(self) -> bool:
+    def may_have_written(self, *, server_knows: bool) -> bool:
         # PostgreSQL will be asked, and so also knows of writes inside a function.
-        return self.connection.vendor == "postgresql" or any(write.certain for write in self.writes())
+        return server_knows or any(write.certain for write in self.writes())
 
     def note_write(self, *, certain: bool) -> None:
         if not self.in_view:
@@ -221,7 +221,7 @@ class TestCaseLink(DjangoLink):
     autocommits = False
     needs_this_thread = True  # no other connection sees the test's rows
 
-    def may_have_written(self) -> bool:
+    def may_have_written(self, *, server_knows: bool) -> bool:
         return any(write.certain for write in self.writes())  # the server would count the test's own
 
     async def begin(self, mode: Mode) -> None:

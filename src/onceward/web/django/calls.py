@@ -132,7 +132,7 @@ class Call:
             raise link.refusal
         if response.status_code == 412 and _has_durable_write(link):
             raise _durability_broken()
-        transaction.kept = link.may_have_written()
+        transaction.kept = link.may_have_written(server_knows=transaction.store.dialect.sees_writes)
         return response
 
     async def _keep_or_undo(self, transaction: Transaction, link: DjangoLink) -> Any:
