@@ -54,7 +54,7 @@ class Shop:
         idempotent = for_fastapi.Idempotency(app, self.once, scope=self.caller, effects=effects)
         app.post("/pay")(idempotent(lambda: self.pay()))
         app.post("/charge")(idempotent(lambda: self.charge()))
-        app.post("/early", dependencies=[Depends(self.charge)])(idempotent(dict))
+        app.post("/early", dependencies=[Depends(self.charge)])(idempotent(lambda: {"paid": True}))
         app.post("/open")(self.pay)
         return app
 
