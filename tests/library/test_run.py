@@ -142,8 +142,10 @@ async def test_waiting_for_a_key_ties_up_no_connection(once, database):
     await small.run(effect("other"), key="other")
     assert not any(waiter.done() for waiter in waiters)
     finish.set()
-    assert await asyncio.gather(*waiters) == [Outcome("first", replayed=True)] * 20
-    await first
+    outcomes = await asyncio.gather(first, *waiters)
+    assert len({each.value for each in outcomes}) == sum(not each.replayed for each in outcomes) == 1
+    # Under serializable isolation the holder may have to start again, and lose the key to a waiter.
+    assert not outcomes[0].replayed or "index" in database.driver
 
 
 async def test_a_waiter_runs_when_the_holder_rolls_back(once, database):
@@ -154,7 +156,9 @@ async def test_a_waiter_runs_when_the_holder_rolls_back(once, database):
     waiting = asyncio.gather(*waiters)
     finish.set()
     assert sorted(outcome.replayed for outcome in await waiting) == [False, True]
-    assert isinstance((await asyncio.gather(first, return_exceptions=True))[0], ValueError)
+    (late,) = await asyncio.gather(first, return_exceptions=True)
+    # A waiter may complete the key before the holder's last look at it.
+    assert isinstance(late, ValueError) or late == Outcome("done", replayed=True)
     assert await once.effects() == ["second"]
 
 
