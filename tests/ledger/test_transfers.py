@@ -1,6 +1,6 @@
 """Each outcome of a transfer, and whether it uses up its key."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 
 import pytest
@@ -93,13 +93,14 @@ def test_a_key_in_flight_gets_409_and_then_the_answer(postgres_url, serve, tenan
     alice = tenant(postgres_url, serve("--db", postgres_url, "--wait", "50ms").url, A=500, B=200)
     with ThreadPoolExecutor() as threads:
         with locked(alice.db, alice, "A"):
-            first = threads.submit(alice.transfer, key="k")
+            copies = as_completed([threads.submit(alice.transfer, key="k") for _ in range(2)])
+            refusal = next(copies).result()
+            problem(refusal, 409, "in-flight")
+            assert int(refusal.headers["retry-after"]) >= 1
             wait_until(lambda: alice.get("/idempotency-keys/k").status_code == 409)
-            copy = alice.transfer(key="k")
-            problem(copy, 409, "in-flight")
-            assert int(copy.headers["retry-after"]) >= 1
-        assert first.result().status_code == 201
-    assert_replays(first.result(), alice.transfer(key="k"))
+        done = next(copies).result()
+    assert done.status_code == 201
+    assert_replays(done, alice.transfer(key="k"))
     assert alice.balances() == PAID_ONCE
 
 
