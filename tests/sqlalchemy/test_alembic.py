@@ -18,7 +18,12 @@ import onceward.alembic
 revision, down_revision = "{}", {!r}
 upgrade, downgrade = onceward.alembic.upgrade, {}
 """
-MODELS = "import sqlalchemy as sa; target_metadata = sa.MetaData(); sa.Table('orders', target_metadata, sa.Column('id', sa.Integer))"
+MODELS = """
+import sqlalchemy as sa
+
+target_metadata = sa.MetaData()
+sa.Table("orders", target_metadata, sa.Column("id", sa.Integer))
+"""
 
 
 @pytest.mark.parametrize(

@@ -136,3 +136,11 @@ def test_the_wrong_kind_of_database_is_named(sqlite_url):
     with pytest.raises(SetupError, match="malformed") as refusal:
         Onceward("mysql://app:hunter2@localhost:port/app")
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.databases("postgres")
+async def test_a_sqlalchemy_that_went_round_the_pool_would_fail_loudly(app, monkeypatch):
+    monkeypatch.setattr(Engine, "raw_connection", lambda engine: engine.pool.connect_apart())
+    with pytest.raises(SetupError, match="apart from the key"):
+        await app.run(lambda conn: app.note("apart"))
+    assert await app.notes() == await app.keys() == []

@@ -330,7 +330,8 @@ async def test_a_function_that_writes_is_undone_by_a_rollback(app):
     def work(conn):
         conn.execute(
             text(
-                "CREATE FUNCTION jot(text) RETURNS int LANGUAGE sql AS 'INSERT INTO notes VALUES ($1) RETURNING 1'"
+                "CREATE FUNCTION jot(text) RETURNS int LANGUAGE sql "
+                "AS 'INSERT INTO notes VALUES ($1) RETURNING 1'"
             )
         )
         with app.session() as session:

@@ -27,7 +27,6 @@ _LINKS: dict[str, Any] = {
     "psycopg2": links.Psycopg2Link,
     "pymysql": links.MySqlLink,
     "aiomysql": links.MySqlLink,
-    "mysqldb": links.MySqlLink,
     "pysqlite": links.EngineSqliteLink,
     "aiosqlite": links.EngineSqliteLink,
 }
@@ -101,7 +100,8 @@ class EngineDriver(Driver):
         if dialect.driver not in _LINKS:
             raise SetupError(f"Onceward does not support {dialect.driver}. Use one of {', '.join(_LINKS)}.")
         if not hasattr(sync.pool, "connect_apart"):
-            sync.pool.__class__ = _joining(type(sync.pool))
+            pool_class: Any = type(sync.pool)
+            sync.pool.__class__ = _joining(pool_class)
             _guard_isolation(dialect)
             if dialect.driver == "asyncpg":
                 _prepare_for_clusters(sync)

@@ -31,7 +31,7 @@ def install() -> None:
     event.listen(Session, "after_transaction_create", _session_began)
     event.listen(Session, "after_begin", _session_began)
     # Not the `commit` event: any listener of that kind slows every statement of every engine.
-    do_commit = DefaultDialect.do_commit
+    do_commit: Any = DefaultDialect.do_commit
 
     def guarded_commit(dialect: Any, connection: Any) -> None:
         if (transaction := _open()) and not _leased(connection) and not _allowed(transaction, dialect):
@@ -39,7 +39,7 @@ def install() -> None:
             _refuse(transaction, dialect)
         do_commit(dialect, connection)
 
-    DefaultDialect.do_commit = guarded_commit  # type: ignore[method-assign,assignment]
+    DefaultDialect.do_commit = guarded_commit  # type: ignore[method-assign]
 
 
 def _open() -> Transaction | None:

@@ -233,7 +233,7 @@ class Cursor:
             setattr(self._opened(), name, value)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._real)
+        yield from self._real
 
     def __enter__(self) -> Self:
         return self

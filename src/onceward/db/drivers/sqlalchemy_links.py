@@ -144,7 +144,7 @@ class MySqlLink(CursorLink):
         raw = self._checkout.raw
         if self._checkout.dialect.is_async:
             return int(raw._writer.get_extra_info("socket").fileno())
-        return int(getattr(raw, "_sock", raw).fileno())  # mysqlclient has the method itself
+        return int(raw._sock.fileno())
 
 
 class Psycopg2Link(CursorLink):
