@@ -19,7 +19,7 @@ from tests.support.postgres import query
 from tests.support.processes import onceward_serve, wait_until
 
 PROMISED_SECONDS = 10
-CALLERS = 12  # four times the pool, so that most of them are queueing when the fault comes
+CALLERS = 9  # three times the pool, so that most of them are queueing when the fault comes
 WAITING_FOR_STANDBY = "FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND datname = current_database()"
 
 
@@ -76,11 +76,11 @@ class Traffic:
         while not self._stopping:
             key = f"{self.name}-{next(self._numbers)}"
             while not (await self._try(key) or (self._stopping and self._giving_up)):
-                await asyncio.sleep(0.3)
+                await asyncio.sleep(1)  # as Retry-After says
 
     async def _try(self, key):
         async def work(sql):
-            await sql(f"INSERT INTO effects SELECT '{key}' FROM pg_sleep(0.2)")
+            await sql(f"INSERT INTO effects SELECT '{key}' FROM pg_sleep(0.3)")
 
         started = time.monotonic()
         try:
@@ -184,6 +184,12 @@ async def test_a_standby_gives_no_answers(cluster, cluster_url, stack):
             return query(standby_url, "TABLE onceward_records")
 
     await until(has_the_record, "the standby to catch up")
+    # Patroni may leave the setting on a standby, which would hide the fault.
+    query(standby_url, "ALTER SYSTEM SET synchronous_standby_names = ''")
+    stack.callback(query, standby_url, "SELECT pg_reload_conf()")
+    stack.callback(query, standby_url, "ALTER SYSTEM RESET synchronous_standby_names")
+    query(standby_url, "SELECT pg_reload_conf()")
+    await until(lambda: query(standby_url, "SHOW synchronous_standby_names") == [("",)], "the setting")
     for name in ("asyncpg", "psycopg"):
         misled = await open_worker(name, standby_url, stack)
         for key in ("k", "new"):

@@ -33,6 +33,8 @@ async def _done(result: Any) -> Any:
 
 
 class PsycopgLink(Link):
+    autocommits = True
+
     def __init__(self, connection: Any, give_back: Callable[[Any], Awaitable[None] | None]) -> None:
         self.connection = connection
         self._give_back = give_back
@@ -62,6 +64,7 @@ class PsycopgLink(Link):
         return rows
 
     async def fetch(self, sql: str, params: Params | None = None) -> Rows:
+        await adapt_psycopg(self.connection, self._cursor)
         await self.execute(sql, params)
         rows: Rows = await _done(self._cursor.fetchall())
         return rows
