@@ -74,7 +74,7 @@ class Attempts:
         while True:
             if self.store.start_trace:
                 self._trace = self.store.start_trace()
-            if self.outer is None and self._connect is None:
+            if self.outer is None and self._connect is None and self._gate is None:
                 gate = self.store.read_gate if self._mode.read_only else self.store.write_gate
                 try:
                     await gate.enter(self.runner, self._scope)
@@ -96,9 +96,17 @@ class Attempts:
                     await self._end(discard=True)
                     raise _unreachable() from error
                 if stale and not self._connect and self._count_failure():
-                    await self._end(discard=True)
+                    await self._discard_keeping_place()
                 elif not await self.fail(error, ours=True):
                     raise
+
+    async def _discard_keeping_place(self) -> None:
+        """After a failover a whole pool is stale, and queueing again for each connection would add up."""
+        gate, self._gate = self._gate, None
+        try:
+            await self._end(discard=True)
+        finally:
+            self._gate = gate
 
     async def _begin(self, claims: Sequence[Claim], expects_record: bool) -> list[Record | None]:
         if self.outer is not None:
@@ -287,7 +295,7 @@ class Attempts:
                 self._active = False
                 await self.runner.io(self.transaction.rollback())
             return
-        if self._link and self._link.cut:
+        if self._link and (self._link.cut or time.monotonic() > self._link.deadline_s):
             self._turn_away()
         self._allow(CLEANUP_TIMEOUT_S)
         # Detached first, so that a second cancellation cannot release anything twice.
