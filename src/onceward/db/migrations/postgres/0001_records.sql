@@ -98,6 +98,7 @@ CREATE FUNCTION onceward_claim_v1(
     completed_at_ms bigint, expires_at_ms bigint, unconfirmed boolean
 ) LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
+    asked boolean := false;
     now_ms bigint := date_part('epoch', statement_timestamp()) * 1000;
     verdict text := onceward_begin_v1(claim_timeout_ms, lock_timeout_ms);
 BEGIN
@@ -117,12 +118,14 @@ BEGIN
             END IF;
             state := NULL;
         END IF;
-        IF state IS NULL AND verdict = 'busy' AND cardinality(keys) = 1 THEN
+        IF state IS NULL AND verdict = 'busy' AND NOT asked THEN
+            asked := true;  -- once for a batch, since it reads every lock
             PERFORM onceward_evict_v1(scopes[i], operations[i], keys[i]);
         END IF;
         IF state IS NOT NULL OR verdict = 'busy' THEN
             item := i - 1;
-            unconfirmed := state IS NOT NULL AND current_setting('synchronous_standby_names') <> '';
+            unconfirmed := state IS NOT NULL
+                AND (current_setting('synchronous_standby_names') <> '' OR pg_is_in_recovery());
             RETURN NEXT;
         END IF;
     END LOOP;

@@ -51,7 +51,9 @@ DELETE FROM onceward_records WHERE ctid = ANY (ARRAY(
     ORDER BY expires_at_ms LIMIT :most FOR UPDATE SKIP LOCKED));
 
 -- name: await_standby
-SELECT setval('onceward_standby_barrier', 1) WHERE current_setting('synchronous_standby_names') <> '';
+-- It fails on a standby, which may show a commit that the synchronous one lacks.
+SELECT setval('onceward_standby_barrier', 1)
+WHERE current_setting('synchronous_standby_names') <> '' OR pg_is_in_recovery();
 
 -- name: wrote
 -- Writing a table takes this lock, and rolling back to a savepoint gives it up. Locking a row does not take it.
