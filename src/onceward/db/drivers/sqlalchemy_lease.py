@@ -173,13 +173,17 @@ class Lease:
 class Cursor:
     """Makes the real cursor only for a statement that is sent."""
 
+    _lease: Lease
+    _args: tuple[Any, ...]
+    _options: dict[str, Any]
+    _real: Any
+
     def __init__(self, lease: Lease, args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        self._lease, self._args, self._options = lease, args, options
-        self._real: Any = None
+        vars(self).update(_lease=lease, _args=args, _options=options, _real=None)
 
     def _opened(self) -> Any:
         if self._real is None:
-            self._real = self._lease.checkout.dbapi.cursor(*self._args, **self._options)
+            vars(self)["_real"] = self._lease.checkout.dbapi.cursor(*self._args, **self._options)
         return self._real
 
     def _send(self, method: str, sql: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Self:
@@ -212,6 +216,9 @@ class Cursor:
     def rowcount(self) -> Any:
         return -1 if self._real is None else self._real.rowcount
 
+    def fetchall(self) -> Any:
+        return self._real.fetchall()
+
     def close(self) -> None:
         if self._real is not None:
             self._real.close()
@@ -227,10 +234,7 @@ class Cursor:
         return getattr(self._opened(), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("_lease", "_args", "_options", "_real"):
-            object.__setattr__(self, name, value)
-        else:
-            setattr(self._opened(), name, value)
+        setattr(self._opened(), name, value)
 
     def __iter__(self) -> Iterator[Any]:
         yield from self._real
