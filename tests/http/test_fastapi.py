@@ -13,9 +13,9 @@ from pydantic import AfterValidator
 from sqlalchemy import text
 from sqlalchemy.orm import Session
 
-from onceward import OncewardError, PreconditionFailed
+from onceward import OncewardError, PreconditionFailed, SetupError
 from onceward.sqlalchemy import use_connection
-from onceward.web.fastapi import Idempotency, endpoint
+from onceward.web.fastapi import Idempotency, order
 from tests.http.shop import KEY, note, open_shop
 from tests.http.site import assert_fresh, assert_problem, assert_replays
 from tests.support.processes import wait_until
@@ -175,12 +175,14 @@ def test_a_dependency_can_refuse_as_it_exits(shop, api):
     assert (api.post().status_code, shop.notes) == (429, [])
 
 
-def test_if_fastapi_answered_before_dependencies_exit_the_request_rolls_back(shop, api, monkeypatch, caplog):
-    monkeypatch.setattr(endpoint, "_exit_dependencies_before_the_answer", lambda scope: None)
+def test_if_fastapi_answered_before_dependencies_exit_nothing_runs(shop, api, monkeypatch, caplog):
+    monkeypatch.setattr(order, "exit_dependencies_before_the_answer", lambda scope: None)
     api.writes()
     assert_problem(api.post(), 500, "setup")
     assert shop.notes == []
     assert "before its dependencies exit" in caplog.text
+    with pytest.raises(SetupError, match="before its dependencies exit"), api.client:
+        pass
 
 
 @pytest.mark.parametrize("effects", ["database", "external"])

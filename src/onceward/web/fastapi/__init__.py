@@ -14,6 +14,7 @@ from onceward.web.asgi_lifespan import check_tables, checked_lifespan
 from onceward.web.decorator import Binding, Decorator, Handler, Protection, protection_of, report
 from onceward.web.fastapi.endpoint import PASS, protect_endpoint, scope_dependency
 from onceward.web.fastapi.openapi import document
+from onceward.web.fastapi.order import check_order
 from onceward.web.fastapi.route import ProtectedRoute
 
 __all__ = ["Idempotency"]
@@ -88,6 +89,7 @@ class _Mount:
 
     async def _start(self) -> None:
         self._install()
+        await check_order()
         await check_tables(self.require_binding().store)
 
     def require_binding(self) -> Binding:

@@ -2,8 +2,6 @@
 
 import functools
 import inspect
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Annotated, Any
@@ -12,6 +10,7 @@ from fastapi import Depends, Request
 
 from onceward.web.asgi_call import Scope
 from onceward.web.decorator import SAFE_METHODS, Handler, Protection
+from onceward.web.fastapi.order import exit_dependencies_before_the_answer
 from onceward.web.late import LateExchange
 
 PASS = "onceward.pass"
@@ -24,35 +23,16 @@ class Pass:
 
     exchange: LateExchange
     protection: Protection
-    dependencies_open: bool = False
 
 
 def scope_dependency(scope: Handler) -> Handler:
-    async def identify(request: Request, caller: Annotated[Any, Depends(scope)]) -> AsyncIterator[Scope]:
-        this: Pass | None = request.scope.get(PASS)
-        if this is None:
-            yield request.scope
-            return
-        _exit_dependencies_before_the_answer(request.scope)
-        await this.exchange.identify(caller)
-        # It exits when the application's own dependencies do, so the route can tell that they have.
-        this.dependencies_open = True
-        try:
-            yield request.scope
-        finally:
-            this.dependencies_open = False
+    async def identify(request: Request, caller: Annotated[Any, Depends(scope)]) -> Scope:
+        if this := request.scope.get(PASS):
+            exit_dependencies_before_the_answer(request.scope)
+            await this.exchange.identify(caller)
+        return request.scope
 
     return identify
-
-
-def _exit_dependencies_before_the_answer(scope: Scope) -> None:
-    """FastAPI exits them after it, when `yield session; session.commit()` would be too late for the key."""
-    before: AsyncExitStack | None = scope.get("fastapi_function_astack")
-    after: AsyncExitStack | None = scope.get("fastapi_inner_astack")
-    if before is not None and after is not None:
-        innermost = before.pop_all()
-        before.push_async_exit(after)
-        before.push_async_exit(innermost)
 
 
 def protect_endpoint(protection: Protection, identify: Handler) -> Handler:

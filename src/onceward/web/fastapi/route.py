@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import Request
 from starlette.concurrency import run_in_threadpool
 
-from onceward.core.errors import InvalidKey, InvalidRequest, MissingKey, OncewardError, SetupError
+from onceward.core.errors import InvalidKey, InvalidRequest, MissingKey, OncewardError
 from onceward.core.http import REPLAYED, check_replay
 from onceward.core.records import Claim
 from onceward.web.asgi_call import (
@@ -23,6 +23,7 @@ from onceward.web.asgi_call import (
 )
 from onceward.web.decorator import SAFE_METHODS, Protection
 from onceward.web.fastapi.endpoint import PASS, Pass
+from onceward.web.fastapi.order import check_order
 from onceward.web.fastapi.review import Review
 from onceward.web.late import DENIALS, Guarded, HandlerSkipped, LateExchange
 
@@ -34,6 +35,7 @@ class ProtectedRoute:
         self._handle, self._protection = handle, protection
         self._methods: set[str] = set()
         self._review = Review()
+        self._order_checked = False
 
     def include(self, served: Any) -> None:
         """`served` is the route with what one inclusion of its router added."""
@@ -43,6 +45,9 @@ class ProtectedRoute:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] not in self._methods:
             return await self._handle(scope, receive, send)
+        if not self._order_checked:  # again, because a server may run no lifespan
+            await check_order()
+            self._order_checked = True
         guarded = self._guarded(scope)
         scope.setdefault("state", {})
         call = ProtectedCall(guarded.route, scope, receive, send)
@@ -72,18 +77,13 @@ class ProtectedRoute:
     async def _make_pass(
         self, exchange: LateExchange, body: bytes, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        scope[PASS] = this = Pass(exchange, self._protection)
+        scope[PASS] = Pass(exchange, self._protection)
         answering = False
 
         async def send_checked(message: Message) -> None:
             nonlocal answering
             if message["type"] == "http.response.start":
                 answering = True
-                if this.dependencies_open:
-                    raise SetupError(
-                        "This version of FastAPI answers before its dependencies exit, so their commits "
-                        "would be apart from the key. The request was rolled back. Upgrade Onceward."
-                    )
                 if not exchange.entered and message["status"] not in DENIALS:
                     await self._review(exchange, scope, body)
             await send(message)
@@ -91,8 +91,6 @@ class ProtectedRoute:
         try:
             await self._handle(scope, receive, send_checked)
         except Exception as error:
-            if answering and isinstance(error.__cause__, SetupError):  # Starlette has wrapped it
-                raise error.__cause__ from None
             if not (answering or exchange.entered or isinstance(error, HandlerSkipped)):
                 await self._review(exchange, scope, body)
             raise
