@@ -117,5 +117,6 @@ def _welcome(url: str, api_key: str) -> None:
         f"  API key: {api_key}\n\n"
         "Send this twice. The money moves once:\n\n"
         f'  curl -i {url}/transfers -H "Authorization: Bearer {api_key}" '
-        f'-H "Idempotency-Key: {uuid.uuid4()}" -d "from=A&to=B&amount=100"\n'
+        f'-H "Idempotency-Key: {uuid.uuid4()}" -d "from=A&to=B&amount=100"\n\n'
+        f"Or open {url}/ and paste the key, to lose an answer and compare four ways to retry.\n"
     )

@@ -8,9 +8,12 @@ _encode = msgspec.json.Encoder().encode
 
 
 def json_answer(status: int, value: object, *headers: tuple[str, str]) -> Answer:
-    body = _encode(value)
+    return bytes_answer(status, "application/json", _encode(value), *headers)
+
+
+def bytes_answer(status: int, content_type: str, body: bytes, *headers: tuple[str, str]) -> Answer:
     return Answer(
-        status, [("content-type", "application/json"), ("content-length", str(len(body))), *headers], body
+        status, [("content-type", content_type), ("content-length", str(len(body))), *headers], body
     )
 
 

@@ -19,7 +19,7 @@ from onceward import (
     RequestTooLarge,
     Unavailable,
 )
-from onceward.ledger import models, openapi, problems
+from onceward.ledger import models, openapi, problems, site
 from onceward.ledger.answers import json_answer
 from onceward.ledger.api import accounts, keys, transfers
 from onceward.ledger.openapi import Operation
@@ -170,4 +170,6 @@ ROUTES = [
     Route("GET", "/idempotency-policy", keys.get_policy, Operation(gives=dict[str, Any])),
     Route("GET", "/openapi.json", get_openapi, Operation(gives=dict[str, Any])),
     Route("GET", "/health", get_health, Operation(gives=models.Health, problems=(Unavailable,))),
+    Route("GET", "/", site.get_page),
+    Route("GET", "/static/{name}", site.get_file),
 ]
