@@ -22,7 +22,7 @@ from onceward.core.runner import Runner
 from onceward.core.settings import Duration, Settings, count, milliseconds, refuse_unknown, seconds
 from onceward.core.transaction import CURRENT, Phase, Transaction
 
-Effects = Literal["database", "external"]
+Effects = Literal["database", "steps", "external"]
 
 KEY_HEADER = "Idempotency-Key"
 REPLAYED = ("idempotent-replayed", "true")
@@ -42,6 +42,7 @@ class RouteOptions(TypedDict, total=False):
     retention: Duration
     wait: Duration
     lease: Duration  # with effects="external": how long a handler may take before its key is parked
+    unattempted_statuses: Collection[int]  # with effects="external": given only before any effect
     operation: str
     exclude: Sequence[str]
     recorded_statuses: Collection[int]
@@ -57,6 +58,7 @@ class Route:
     retention_ms: int
     wait_s: float
     lease_ms: int
+    unattempted_statuses: frozenset[int]
     operation: str
     exclude: tuple[str, ...]
     recorded_statuses: frozenset[int]
@@ -68,11 +70,14 @@ class Route:
     @classmethod
     def of(cls, settings: Settings, effects: Effects | None, **options: Unpack[RouteOptions]) -> Self:
         refuse_unknown(options, RouteOptions)
-        if effects not in ("database", "external"):
+        if effects not in ("database", "steps", "external"):
             raise SetupError(
                 'Say where the handlers\' effects are: effects="database" if a rollback undoes them all, '
+                'effects="steps" if they are all in once.steps functions, '
                 'or effects="external" if they call anyone else.'
             )
+        if effects == "steps" and not options.get("required", True):
+            raise SetupError('Steps resume under the key, so effects="steps" cannot have required=False.')
         retention, exclude = options.get("retention"), options.get("exclude", ())
         if isinstance(exclude, str):
             raise SetupError("exclude must be a list of field names, not one string.")
@@ -84,6 +89,7 @@ class Route:
             retention_ms=settings.retention_ms if retention is None else milliseconds("retention", retention),
             wait_s=seconds("wait", options.get("wait", settings.wait_s), least_s=0),
             lease_ms=milliseconds("lease", options.get("lease", settings.claim_timeout_ms / 1000)),
+            unattempted_statuses=frozenset(options.get("unattempted_statuses", ())),
             operation=check_name("operation", options.get("operation", HTTP_OPERATION)),
             exclude=tuple(exclude),
             recorded_statuses=frozenset(options.get("recorded_statuses", RECORDED_STATUSES)),

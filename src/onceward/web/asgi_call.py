@@ -141,9 +141,10 @@ class ProtectedCall:
             for name, value in self._start.get("headers", ())
         ]
         self._chunks = [b"".join(self._chunks)]
-        # Starlette's router leaves these marks.
-        unrouted = "router" in self._scope and "endpoint" not in self._scope and self._start["status"] == 404
-        answer = Answer(self._start["status"], headers, self._chunks[0])
+        # Starlette's router leaves these marks. Its 307 adds or drops a trailing slash.
+        scope, status = self._scope, self._start["status"]
+        unrouted = "router" in scope and "endpoint" not in scope and status in (307, 404)
+        answer = Answer(status, headers, self._chunks[0])
         if await self._exchange.settle(answer, handled=not unrouted):
             await self._exchange.holder.close()
             await self._deliver()

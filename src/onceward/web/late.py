@@ -83,7 +83,7 @@ class LateExchange:
         """`claim` has no scope yet, or is the error for an unfit key. Equal `line`s queue as one caller."""
         self._guarded, self._store, self._runner = guarded, guarded.store, guarded.runner
         self._claim, self._line = claim, line
-        self._external = guarded.route.effects == "external"
+        self._external = guarded.route.effects != "database"
         self._caller: str | None = None
         self._exchange: Exchange | None = None
         self._keyless: Attempts | None = None  # behind `_exchange`, if that began without a key
