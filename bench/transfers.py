@@ -61,6 +61,7 @@ class TransferServer:
         path: str = "/transfers",
         headers: Mapping[str, str] | None = None,
         replays: bool = True,
+        first_serial: int = 1,
     ) -> None:
         self._process = process
         self._settings = settings
@@ -69,7 +70,7 @@ class TransferServer:
         self._headers = {"Content-Type": "application/json", **(headers or {})}
         self._replays = replays
         self._replayed_serials = range(0)
-        self._next_serial = 1
+        self._next_serial = first_serial
         self._requested: dict[int, tuple[str, str]] = {}
         self._answered: dict[int, str] = {}
 

@@ -20,7 +20,7 @@ function request()
   local serial = first + (cycle > 0 and sent % cycle or sent)
   sent = sent + 1
   local template = templates[serial % #templates + 1]
-  wrk.headers["Idempotency-Key"] = string.format("00000000-0000-4000-8000-%012d", serial)
+  wrk.headers["Idempotency-Key"] = string.format("%08x-0000-4000-8000-%012d", serial % 2^21 * 2654435761 % 2^32, serial)
   return wrk.format("POST", nil, wrk.headers, template[1] .. serial .. template[2])
 end
 

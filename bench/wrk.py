@@ -28,8 +28,8 @@ class Run:
 
 
 def key_for(serial: int) -> str:
-    """The Idempotency-Key that the script sends with this serial number."""
-    return f"00000000-0000-4000-8000-{serial:012d}"
+    """The Idempotency-Key that the script sends with this serial number. Keys scatter, as real ones do."""
+    return f"{serial % 2**21 * 2654435761 % 2**32:08x}-0000-4000-8000-{serial:012d}"
 
 
 def post(
