@@ -11,6 +11,7 @@ from tests.cluster.faults.run import run
 SEED = 1
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("target", ["service", "orm"])
 def test_every_fault_once(cluster, target):
     history = run(cluster, target, seed=SEED, operations=1500, faults=schedule(SEED, len(WEIGHTS)))
