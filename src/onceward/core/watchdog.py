@@ -64,7 +64,8 @@ class Watchdog:
                 return
             address = copy.getpeername()
             silent_s = now_s - self._unanswered_since_s.get(address, now_s)
-            if (silent_s > _SILENT_S or now_s > link.deadline_s) and self._links.pop(link, None):
+            if (silent_s > _SILENT_S or now_s > link.deadline_s) and link in self._links:
+                self.unwatch(link)
                 link.cut = True
                 copy.shutdown(socket.SHUT_RDWR)
             elif ping and address not in self._unanswered_since_s:
