@@ -43,18 +43,17 @@ async def test_one_run_then_replays_and_an_error_parks(once):
 async def test_what_each_ending_does_to_the_key(once):
     app = application(once.once)
     endings = {
-        "completed": [{"status": status} for status in (200, 303, 400, 402, 422)],
+        "completed": [
+            *({"status": status} for status in (200, 303, 307, 400, 401, 402, 403, 412, 422)),
+            {"then": "stale"},
+        ],
         "parked": [
-            *({"status": status} for status in (500, 502, 503)),
+            *({"status": status} for status in (408, 429, 500, 502, 503)),
             {"status": 409, "headers": {"Retry-After": "1"}},
             {"then": "in-flight"},
             {"then": "stream"},
         ],
-        None: [
-            *({"status": status} for status in (307, 401, 403, 412, 429)),
-            {"then": "stale"},
-            {"path": "/nowhere"},
-        ],
+        None: [{"path": "/nowhere"}, {"path": "/pay/"}],
     }
     for state, orders in endings.items():
         for number, order in enumerate(orders):
@@ -62,6 +61,17 @@ async def test_what_each_ending_does_to_the_key(once):
             info = await once.look_up(scope="alice", operation="http", key=f"{state}{number}")
             assert (info and info.state) == state, order
     assert (await post(app, "other", then="in-flight")).json()["type"] == PARKED
+
+
+@on_sqlite
+@pytest.mark.parametrize("order", [{"status": 429}, {"status": 401}, {"then": "stale"}])
+async def test_a_refusal_after_an_effect_frees_the_key_only_where_the_route_says_so(once, order):
+    for _ in range(2):
+        await post(application(once.once), **order)
+    assert await once.effects() == ["paid"]
+    for _ in range(2):
+        await post(application(once.once, unattempted_statuses=(401, 412, 429)), "other", **order)
+    assert await once.effects() == ["paid"] * 3
 
 
 @on_sqlite

@@ -7,15 +7,15 @@ from onceward.core.errors import (
     PreconditionRequired,
     Unavailable,
 )
-from onceward.core.http import Exchange, Route
-from onceward.core.records import Answer, Claim
+from onceward.core.http import Exchange, Route, problem_answer
+from onceward.core.records import Answer, Claim, encode_result
 from onceward.core.transaction import Transaction
 from onceward.hops.lease_rows import Lease, error_name
 from onceward.hops.leases import Fenced, Holder, Leases, LeaseTurn, refuse_transaction, unfinished_error
 
 HANDLER = "handler"
-# These say that the request was not acted on, and that the same one may succeed later or elsewhere.
-UNATTEMPTED_STATUSES = frozenset({307, 308, 401, 403, 405, 412, 425, 428, 429})
+# Recorded, these would invite retries until the key expired, and the one after that would run again.
+_TRY_LATER_STATUSES = frozenset({408, 425, 429})
 
 
 class Unkeyed:
@@ -45,7 +45,7 @@ class RouteLease:
         refuse_transaction(leases.store, 'A route with effects="external"')
         self._holder = Holder(leases, Lease.new(claim, None, HANDLER), route.lease_ms)
         self._turn = LeaseTurn(self._holder, route.wait_s)
-        self._fenced = False
+        self._route, self._fenced = route, False
         self.attempted = False  # the handler may have done something
 
     async def claim(self) -> bytes | None:
@@ -68,7 +68,11 @@ class RouteLease:
         return True
 
     async def abandon(self, error: Exception | None) -> bool:
-        if isinstance(error, PreconditionFailed | PreconditionRequired):
+        if isinstance(error, PreconditionFailed | PreconditionRequired) and self.attempted:
+            if error.status not in self._route.unattempted_statuses:  # as if the handler had answered so
+                return not await self.commit(
+                    encode_result(problem_answer(error), self._route.max_result_bytes)
+                )
             self.attempted = False
         if error is not None:
             self._holder.lease.last_error = error_name(error)
@@ -92,9 +96,12 @@ class ExternalExchange(Exchange):
     """Nothing shows whether the handler wrote or called anyone, so a refusal is recorded as if it had."""
 
     async def _is_recorded(self, answer: Answer, transaction: Transaction | None, handled: bool) -> bool:
+        holder, status = self.holder, answer.status
+        if isinstance(holder, RouteLease):
+            holder.attempted &= handled and status not in self._route.unattempted_statuses
+            if not holder.attempted:
+                return False
         if await super()._is_recorded(answer, None, handled):
             return True
-        if isinstance(self.holder, RouteLease) and (not handled or answer.status in UNATTEMPTED_STATUSES):
-            self.holder.attempted = False
-            return False
-        return answer.status < 500 and all(name.lower() != "retry-after" for name, _ in answer.headers)
+        invites_retry = any(name.lower() == "retry-after" for name, _ in answer.headers)
+        return status < 500 and status not in _TRY_LATER_STATUSES and not invites_retry

@@ -115,6 +115,14 @@ class LeaseRows:
         await self.link.execute(self.sql["add_record"], params)
         await self.link.execute(self.sql["add"], params)
 
+    async def pin(self, claim: Claim) -> None:
+        """A pending record without a lease, which only keeps other requests off the key."""
+        await self.link.execute(self.sql["pin"], claim._asdict())
+
+    async def unpin(self, claim: Claim) -> bool:
+        await self._prefer_index()
+        return await self.link.execute(self.sql["unpin"], claim._asdict()) > 0
+
     async def take(self, lease: Lease, lease_ms: int) -> bool:
         return await self._change("take", lease, lease_ms=lease_ms)
 

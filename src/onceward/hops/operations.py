@@ -16,10 +16,13 @@ from onceward.core.store import Store
 from onceward.hops.lease_rows import Lease, Reason, error_name
 from onceward.hops.leases import Fenced, Holder, Leases, LeaseTurn, refuse_transaction, unfinished_error
 from onceward.hops.steps import AsyncSteps, MustPark, Progress, Steps
+from onceward.hops.steps_route import current_route
 
 log = logging.getLogger("onceward")
 
 T = TypeVar("T")
+
+_OF_THE_ROUTE: Any = object()  # not None, which a missing header or user would give
 
 
 class Definition:
@@ -48,10 +51,24 @@ class Definition:
         return self
 
     async def run(self, scope: Any, key: Any, payload: Any, wait: Duration | None) -> Outcome[Any]:
+        refuse_transaction(self.store, "Steps")
+        route = current_route()
+        if scope is not _OF_THE_ROUTE and key is not _OF_THE_ROUTE:
+            fingerprint = bytes(fingerprint_payload(payload))
+            claim = Claim(
+                check_name("scope", scope), self.name, check_key(key), fingerprint, self._retention_ms
+            )
+        elif route and scope is key:
+            claim = route.claim_for(self.name, self._retention_ms)
+        else:
+            raise SetupError('Give both scope= and key= or, in a route with effects="steps", neither.')
+        if route is None:
+            return await self._run(claim, payload, wait)
+        with route.running(claim):
+            return await self._run(claim, payload, wait)
+
+    async def _run(self, claim: Claim, payload: Any, wait: Duration | None) -> Outcome[Any]:
         store = self.store
-        refuse_transaction(store, "Steps")
-        fingerprint = bytes(fingerprint_payload(payload))
-        claim = Claim(check_name("scope", scope), self.name, check_key(key), fingerprint, self._retention_ms)
         holder = self._holder(Lease.new(claim, self._encode(payload)))
         turn = LeaseTurn(holder, store.settings.wait_s if wait is None else seconds("wait", wait, least_s=0))
         try:
@@ -145,8 +162,14 @@ class Operation(Generic[T]):
         self._definition = definition
 
     def __call__(
-        self, *, scope: Any, key: Any, payload: Any = None, wait: Duration | None = None
+        self,
+        *,
+        scope: Any = _OF_THE_ROUTE,
+        key: Any = _OF_THE_ROUTE,
+        payload: Any = None,
+        wait: Duration | None = None,
     ) -> Outcome[T]:
+        """In a route with effects="steps", leave out `scope` and `key`."""
         return run_sync(self._definition.run(scope, key, payload, wait))
 
 
@@ -157,6 +180,12 @@ class AsyncOperation(Generic[T]):
         self._definition = definition
 
     async def __call__(
-        self, *, scope: Any, key: Any, payload: Any = None, wait: Duration | None = None
+        self,
+        *,
+        scope: Any = _OF_THE_ROUTE,
+        key: Any = _OF_THE_ROUTE,
+        payload: Any = None,
+        wait: Duration | None = None,
     ) -> Outcome[T]:
+        """In a route with effects="steps", leave out `scope` and `key`."""
         return await self._definition.run(scope, key, payload, wait)

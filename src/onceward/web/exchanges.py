@@ -8,6 +8,7 @@ from onceward.core.runner import Runner
 from onceward.core.store import Store
 from onceward.hops.external import ExternalExchange, RouteLease, Unkeyed
 from onceward.hops.leases import Leases
+from onceward.hops.steps_route import StepsExchange, StepsRoute
 
 
 def open_exchange(
@@ -18,7 +19,10 @@ def open_exchange(
     claim: Claim | None,
     connect: Connect | None = None,
 ) -> Exchange:
-    if route.effects == "external":
+    if route.effects == "steps" and claim:
+        steps = StepsRoute(Leases(store, runner, scope, connect), claim, route.wait_s)
+        return StepsExchange(route, steps, runner, keyed=True)
+    if route.effects != "database":
         holder = RouteLease(Leases(store, runner, scope, connect), route, claim) if claim else Unkeyed()
         return ExternalExchange(route, holder, runner, keyed=claim is not None)
     attempts = Attempts(store, runner, scope, store.handler_mode, connect)

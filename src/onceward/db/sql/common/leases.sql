@@ -2,6 +2,14 @@
 INSERT INTO onceward_records (scope, operation, idempotency_key, state, fingerprint)
 VALUES (:scope, :operation, :key, 'pending', :fingerprint);
 
+-- name: pin
+INSERT INTO onceward_records (scope, operation, idempotency_key, state, fingerprint, expires_at_ms)
+VALUES (:scope, :operation, :key, 'pending', :fingerprint, {now_ms} + :retention_ms);
+
+-- name: unpin
+DELETE FROM onceward_records WHERE scope = :scope AND operation = :operation AND idempotency_key = :key
+    AND state = 'pending' AND fingerprint = :fingerprint AND expires_at_ms IS NOT NULL;
+
 -- name: add
 INSERT INTO onceward_leases (scope, operation, idempotency_key, nonce, holder, revision, due_at_ms,
     completer_runs, payload, journal, open_call, repeat_until_ms, retention_ms, started_at_ms)
