@@ -425,10 +425,16 @@ def test_an_external_effect_that_failed_is_never_run_again_blindly(intent, failu
     assert intent.runs == 1
 
 
-def test_an_external_effect_that_was_not_attempted_frees_its_key(intent):
-    assert_problem(intent.send("edit=etag", "/external"), 428, "precondition-required")
-    assert_fresh(intent.send("status=429", "/external"), 429)
-    assert_fresh(intent.send(path="/external"))
+def test_an_external_handlers_unmet_precondition_is_its_answer(intent):
+    for _ in range(2):
+        assert_problem(intent.send("edit=etag", "/external"), 428, "precondition-required")
+    assert intent.runs == 1
+
+
+def test_an_external_handler_that_says_try_later_is_not_run_again(intent):
+    assert_fresh(intent.send("write commit status=429", "/external"), 429)
+    assert_problem(intent.send(path="/external"), 503, "outcome-unknown")
+    assert intent.runs == 1
 
 
 def test_many_external_effects_on_a_pool_of_two_are_all_answered(intent):

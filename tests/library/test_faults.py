@@ -80,6 +80,19 @@ async def test_a_silent_holder_loses_its_claim_and_commits_nothing(database, sam
     assert await hasty.effects() == ["second"]
 
 
+async def test_an_effect_does_not_outlive_a_record_that_is_refused(database):
+    once = await database.process(max_attempts=2)
+    await once.run(effect("first"), key="first")
+
+    async def take_the_key(sql):
+        await effect("apart")(sql)
+        await sql("UPDATE onceward_records SET idempotency_key = 'k'")
+
+    with pytest.raises(Unavailable, match="conflicting"):
+        await once.run(take_the_key)
+    assert (await once.effects(), await once.records()) == (["first"], ["first"])
+
+
 @postgres
 async def test_a_deferred_constraint_fails_before_any_success(once):
     await once.sql("CREATE TABLE seats (seat integer UNIQUE DEFERRABLE INITIALLY DEFERRED)")
@@ -145,9 +158,11 @@ async def test_conflicts_are_retried_a_bounded_number_of_times(database):
 
 
 @postgres
-@pytest.mark.parametrize("batch", [False, True])
-@pytest.mark.parametrize("refuses", [False, True])
-async def test_a_snapshot_that_missed_the_record_still_ends_in_a_replay(once, database, refuses, batch):
+@pytest.mark.parametrize(
+    ("ending", "batch"),
+    [("writes", False), ("writes", True), ("refuses", False), ("refuses", True), ("cannot commit", False)],
+)
+async def test_a_snapshot_that_missed_the_record_still_ends_in_a_replay(once, database, ending, batch):
     """The lock on the turnstile holds the second attempt between its snapshot and its claim."""
     if "index" in database.driver:
         await once.run(effect("first", "first"))  # that claim waits on the index, and has no such gap
@@ -163,8 +178,12 @@ async def test_a_snapshot_that_missed_the_record_still_ends_in_a_replay(once, da
         await reached(started)
 
     async def late(sql, items=None):
-        if refuses:
+        if ending == "refuses":
             raise ValueError("insufficient funds")
+        if ending == "cannot commit":
+            with suppress(Exception):
+                await sql("SELECT 1 / 0")
+            return None
         return [await effect("second")(sql)]
 
     strict = await database.process(isolation="serializable", lock_timeout=30)
