@@ -100,6 +100,9 @@ class Link(ABC):
         """The connection for work or a block that is about to begin."""
         return self.connection
 
+    async def before_event(self) -> None:  # noqa: B027
+        """The next write is an event, which must roll back with the session that it was meant for."""
+
     async def conclude(self, *, refused: bool = False) -> None:  # noqa: B027
         """The work is over: settle what its sessions left open, or raise. `refused` says it gave a 4xx."""
 

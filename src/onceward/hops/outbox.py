@@ -49,6 +49,7 @@ class _Operations:
             return []
         transaction.touch()
         try:
+            await transaction.link.before_event()
             await Table(store.dialect, transaction.link).insert(rows)
         except Exception as error:
             transaction.note(error)

@@ -50,6 +50,8 @@ class Segment:
     owner: Party | None = None
     kind: Kind = Kind.READ
     writes: set[str] = field(default_factory=set)
+    has_own_write: bool = False  # Onceward's, which the end of a reader's locks must not undo
+    awaits_write: bool = False  # an event lies on it, and counts as part of whatever its owner writes
 
 
 def interleaved() -> SetupError:
@@ -81,6 +83,8 @@ class Journal:
                 other = each.owner
                 if other and other is not party and not other.given and self._meets(sql, each):
                     raise interleaved()
+                if other is party and each.awaits_write:
+                    each.kind = Kind.WRITE
         top = self.segments[-1] if self.on_top(party) else self._push(State.PENDING, party)
         top.kind = max(top.kind, kind)
         if kind is Kind.WRITE:
@@ -98,6 +102,7 @@ class Journal:
             self._push(State.KEPT)
         elif self.spare or not self.segments or self.segments[-1].state is not State.RIDING:
             self._push(State.RIDING)
+        self.segments[-1].has_own_write |= kind is Kind.WRITE
 
     def _push(self, state: State, owner: Party | None = None) -> Segment:
         segment = Segment(self.next_number, self.spare, state, owner)
@@ -114,7 +119,7 @@ class Journal:
         for each in self.segments:
             if each.owner is party and each.number >= since:
                 each.owner = None
-                if each.kind < Kind.CALL and (keep or each is not self.segments[-1]):
+                if each.kind < Kind.CALL and (keep or each.has_own_write or each is not self.segments[-1]):
                     each.state = State.RIDING
                 elif keep:
                     each.state = State.KEPT
@@ -185,5 +190,7 @@ class Journal:
         for each in merged:
             segments[-1].kind = max(segments[-1].kind, each.kind)
             segments[-1].writes |= each.writes
+            segments[-1].has_own_write |= each.has_own_write
+            segments[-1].awaits_write |= each.awaits_write
         self._compact_at = len(segments) + _COMPACT_EVERY
         return next((each.savepoint for each in merged if each.savepoint), None)

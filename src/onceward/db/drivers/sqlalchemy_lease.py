@@ -255,7 +255,7 @@ class Roaming:
     def __init__(self, pool: Any, held: Any) -> None:
         self._pool, self._held = pool, held
 
-    def _current(self) -> Any:
+    def current(self) -> Any:
         held = self._held
         if isinstance(held, Lease) and held.sharing.over and not (held.party.lost or held.party.marks):
             fresh = self._pool.connect()
@@ -263,10 +263,10 @@ class Roaming:
         return self._held
 
     def cursor(self, *args: Any, **options: Any) -> Any:
-        return self._current().cursor(*args, **options)
+        return self.current().cursor(*args, **options)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._current(), name)
+        return getattr(self.current(), name)
 
     @property
     def is_valid(self) -> bool:

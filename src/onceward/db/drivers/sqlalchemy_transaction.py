@@ -15,6 +15,7 @@ from onceward.core.transaction import Transaction
 from onceward.db.drivers.sqlalchemy_journal import Party, Segment, State
 from onceward.db.drivers.sqlalchemy_lease import Lease
 from onceward.db.drivers.sqlalchemy_links import Checkout
+from onceward.db.drivers.sqlalchemy_sessions import bind_with_unsent_changes, tie_event
 from onceward.db.drivers.sqlalchemy_sharing import Sharing, over, swallowed_error, uncommitted
 from onceward.db.drivers.sqlalchemy_statements import Kind, kind_of
 
@@ -150,6 +151,13 @@ class EngineLink(Link):
         if kind is Kind.ROLLBACK_TO:
             await self._inner.execute(sql)
 
+    async def before_event(self) -> None:
+        sharing, loan = self.sharing, self._loans[-1]
+        if sharing is None or not self.sessions:
+            return
+        if loan.block is None or sharing.journal.pending(loan.party) is not Kind.WRITE:  # else the block's
+            await self.checkout.call(tie_event, list(self.sessions), sharing, self.checkout.dialect)
+
     async def conclude(self, *, refused: bool = False) -> None:
         sharing = self.sharing
         if sharing is None or sharing.concluded:
@@ -158,18 +166,14 @@ class EngineLink(Link):
         try:
             if any(loan.party.failed for loan in self._loans):
                 sharing.spoil(swallowed_error())
-            if not refused and any(map(self._has_unsent_changes, self.sessions)):
+            if not refused and any(
+                bind_with_unsent_changes(each, self.checkout.dialect) for each in self.sessions
+            ):
                 sharing.spoil(uncommitted())
             await sharing.conclude(refused=refused)
             sharing.concluded = True
         finally:
             sharing.turns.leave()
-
-    def _has_unsent_changes(self, session: Session) -> bool:
-        if not session.in_transaction():
-            return False
-        changed = (*session.new, *session.deleted, *filter(session.is_modified, session.dirty))
-        return any(session.get_bind(type(each)).dialect is self.checkout.dialect for each in changed)
 
     async def commit(self) -> None:
         await self.conclude()
