@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self, TypeVar
@@ -23,28 +24,37 @@ from tests.support.programs import ROOT
 HOST = "127.0.0.1"
 # Below the ephemeral range, so no outgoing connection takes a port while its server restarts.
 PORTS = range(12_000, 32_000)
-PORT_LANES = 16
+MAX_RESERVED_PORTS = 128  # the latest ones; a process may have as few as 256 descriptors
 START_TIMEOUT_SECONDS = 120
 STOP_TIMEOUT_SECONDS = 30
 
 T = TypeVar("T")
-_ports_given: set[int] = set()
+_reservations: deque[socket.socket] = deque()
 
 
 def free_port() -> int:
-    """A loopback port that is free now, and that no other test of this run is given."""
-    lane = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % PORT_LANES
-    candidates = [port for port in PORTS[lane::PORT_LANES] if port not in _ports_given]
-    if not candidates:
-        _ports_given.clear()
-        return free_port()
-    random.SystemRandom().shuffle(candidates)
-    for port in candidates:
-        with socket.socket() as probe, contextlib.suppress(OSError):
+    """A loopback port that is free now, and that no other test on this machine is given.
+
+    Its UDP twin stays bound as the reservation. That holds across pytest's workers, their children and other
+    runs, while a server is slow to start or is down, and it ends with this process.
+    """
+    while len(_reservations) >= MAX_RESERVED_PORTS:
+        _reservations.popleft().close()
+    for port in random.SystemRandom().sample(PORTS, min(len(PORTS), 1000)):
+        with contextlib.ExitStack() as undo, socket.socket() as probe, contextlib.suppress(OSError):
+            reservation = undo.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            reservation.bind((HOST, port))
             probe.bind((HOST, port))
-            _ports_given.add(port)
+            undo.pop_all()
+            _reservations.append(reservation)
             return port
     raise OSError("No loopback port is free")
+
+
+@atexit.register
+def _release_ports() -> None:
+    while _reservations:
+        _reservations.pop().close()
 
 
 def wait_until(

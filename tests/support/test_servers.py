@@ -1,11 +1,14 @@
 """Each throwaway server is what its fixture says."""
 
+import subprocess
+import sys
+
 import aio_pika
 import psycopg
 import pytest
 
 from tests.support import mysql as mysql_support
-from tests.support import programs
+from tests.support import processes, programs
 
 
 def test_mysql_commits_survive_a_crash(mysql, mysql_url):
@@ -40,3 +43,10 @@ def test_a_missing_program_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(programs.PROGRAMS, "absent", programs.Program(("absent-server",), apt="absent"))
     with pytest.raises(programs.MissingProgram, match="apt-get install absent"):
         programs.find("absent")
+
+
+def test_another_process_is_not_given_a_port_whose_server_has_yet_to_start():
+    port = processes.free_port()
+    program = f"from tests.support import processes as p; p.PORTS = [{port}]; p.free_port()"
+    other = subprocess.run([sys.executable, "-c", program], cwd=programs.ROOT, capture_output=True, text=True)
+    assert "No loopback port is free" in other.stderr
