@@ -12,5 +12,6 @@ ORDER BY place;
 
 -- name: plan
 -- A queue's size changes faster than its statistics, and a plan made while it was empty would scan it.
+-- Not `jit` itself: asyncpg, looking up a type, would copy that setting to the session.
 SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
-    set_config('enable_sort', 'off', true), set_config('jit', 'off', true);
+    set_config('enable_sort', 'off', true), set_config('jit_above_cost', '-1', true);
