@@ -5,10 +5,10 @@ import { Failure, explain, leavesDoubt, randomHex } from "./api.js";
 const COPIES = 5; // a browser opens six connections to a host
 
 export const PROTECTIONS = {
-  "new-key": { title: "a new key each time", key: true, forgetsKey: true },
-  token: { title: "a token alone", token: true },
-  "same-key": { title: "the same key", key: true },
-  both: { title: "key and token", key: true, token: true },
+  "new-key": { title: "A new key each time", key: true, forgetsKey: true },
+  token: { title: "A token alone", token: true },
+  "same-key": { title: "The same key", key: true },
+  both: { title: "Both", key: true, token: true },
 };
 
 const newKey = () => randomHex(16);
@@ -62,12 +62,12 @@ class Payment {
       return ["bad", headline, "The server took each attempt for a new payment."];
     }
     if (this.lost) return ["doubt", "The client cannot tell", "It heard nothing. Now retry the last transfer."];
-    if (status === 422) return ["good", "Paid once", "422: the key belongs to the first amount."];
-    if (status === 409) return ["good", "Told to wait", "409: the first attempt was still running. Retry."];
-    if (status === 412 && this.change) return ["good", "Stopped in time", `412: ${this.change.noticed}`];
+    if (status === 422) return ["good", "Paid once", "The other amount was refused: the key belongs to the first."];
+    if (status === 409) return ["good", "Told to wait", "The first attempt was still running. Retry."];
+    if (status === 412 && this.change) return ["good", "Stopped in time", this.change.noticed];
     if (status === 412) {
       const headline = paid ? "Paid once, but in doubt" : "Refused, and in doubt";
-      return ["doubt", headline, "412 says that something changed, not who changed it."];
+      return ["doubt", headline, "Refused as stale. Was that its own payment, or another’s?"];
     }
     if (replayed) return ["good", "Paid once, and knows it", "The repeat got the first answer again."];
     if (this.change) return ["neutral", "Paid anyway", this.change.missed];
@@ -135,23 +135,23 @@ export const EXPERIMENTS = {
     },
   },
   stale: {
-    title: "Account changed meanwhile",
+    title: "Someone else pays first",
     async steps(payment, run) {
       await run.interfere("Someone else pays 1", run.fields.from, run.fields.to);
       payment.change = {
-        noticed: "the client can look again, and decide.",
-        missed: "Nothing checks the balance that the client saw.",
+        noticed: "Refused as stale, so the client can look again.",
+        missed: "Fine, unless the old balance was the reason to pay.",
       };
       await pay(payment);
     },
   },
   restored: {
-    title: "Balance changed, and changed back",
+    title: "A balance changes, and changes back",
     async steps(payment, run) {
       await run.interfere("Someone else pays 1", run.fields.from, run.fields.to);
       await run.interfere("They get it back", run.fields.to, run.fields.from);
       payment.change = {
-        noticed: "the balances are as they were, but a token holds versions, which only rise.",
+        noticed: "The balances are as they were, but a token stands for versions, which only rise.",
         missed: "The balances look untouched. Only a token would notice the new versions.",
       };
       await pay(payment);

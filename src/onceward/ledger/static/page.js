@@ -57,6 +57,7 @@ async function connect() {
 
 function disconnect() {
   api = latestRun = null;
+  find("#api-key").value = "";
   for (const node of [from, to, find("#balances"), find("#timeline")]) node.replaceChildren();
   clearComparison();
   showConnection();
@@ -72,7 +73,7 @@ function offer(accounts) {
   find("#pair").hidden = !enough;
   find("#no-accounts").hidden = enough;
   find("#open-accounts").classList.toggle("primary", !enough);
-  find(enough ? "#compare" : "#open-accounts").focus();
+  find(enough ? "#from" : "#open-accounts").focus();
   if (enough) showBalances(accounts.slice(0, 2));
 }
 
@@ -104,7 +105,7 @@ function chosenTransfer() {
 }
 
 function newRun(experiment, protection, fields) {
-  const view = new RunView(`${experiment.title}, with ${protection.title}`, fields);
+  const view = new RunView(`${protection.title} · ${experiment.title}`, fields);
   return (latestRun = new Run(api, view, protection, fields, showBalances));
 }
 

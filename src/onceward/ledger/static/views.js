@@ -1,6 +1,7 @@
 // Builds the page's changing parts. Whatever came from the server goes in as text, never as markup.
 
 const MARKS = { good: "✓", bad: "✕", doubt: "?", neutral: "–", stopped: "!" };
+const SPACING = { "{": "{\n  ", ",": ",\n  ", ":": ": ", "}": "\n}" };
 
 export function element(tag, className, ...children) {
   const node = document.createElement(tag);
@@ -29,6 +30,9 @@ function summaryOf({ status, replayed, code }) {
   return `${status} ${words ?? code?.replaceAll("-", " ") ?? ""}`;
 }
 
+// By text, so that long numbers keep their digits.
+const oneMemberALine = (json) => json.replace(/"(?:[^"\\]|\\.)*"|[{,:}]/g, (token) => SPACING[token] ?? token);
+
 function wireOf({ request, status, headers, text }) {
   const message = (first, fields, body) => [first, ...fields.map((field) => field.join(": ")), "", body].join("\n");
   const sent = [["Authorization", "Bearer (hidden)"], ...Object.entries(request.headers)];
@@ -36,7 +40,7 @@ function wireOf({ request, status, headers, text }) {
     "div",
     "wire",
     element("pre", "", message(`${request.method} ${request.path}`, sent, request.body)),
-    element("pre", "", status ? message(`HTTP ${status}`, headers, text) : "No answer came."),
+    element("pre", "", status ? message(`HTTP ${status}`, headers, oneMemberALine(text)) : "No answer came."),
   );
 }
 
