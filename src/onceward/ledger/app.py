@@ -12,6 +12,7 @@ from onceward.ledger.request import ClientGone, Message, Receive, Request, Send
 from onceward.ledger.routes import ROUTES, Route
 from onceward.ledger.service import Service
 from onceward.ledger.settings import Settings
+from onceward.ledger.tally import Tally
 from onceward.web import problem_answer
 
 log = logging.getLogger("onceward")
@@ -20,8 +21,8 @@ _OUTAGE_LOG_INTERVAL_S = 10
 
 
 class App:
-    def __init__(self, settings: Settings) -> None:
-        self._service = Service(settings)
+    def __init__(self, settings: Settings, tally: Tally | None = None) -> None:
+        self._service = Service(settings, tally)
         self._deadline_s = settings.deadline_s
         self._quiet_until_s = 0.0
         self._by_path: dict[str, dict[str, Route]] = {}

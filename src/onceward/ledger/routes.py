@@ -19,8 +19,8 @@ from onceward import (
     RequestTooLarge,
     Unavailable,
 )
-from onceward.ledger import models, openapi, problems, site
-from onceward.ledger.answers import json_answer
+from onceward.ledger import metrics, models, openapi, problems, site
+from onceward.ledger.answers import bytes_answer, json_answer
 from onceward.ledger.api import accounts, keys, transfers
 from onceward.ledger.openapi import Operation
 from onceward.ledger.request import Request
@@ -41,6 +41,10 @@ async def get_health(service: Service, request: Request) -> Answer:
     """See whether the database answers."""
     await service.authenticator.look_up("")  # shared, so anonymous callers cannot fill the pool
     return json_answer(200, models.Health("ok"))
+
+
+async def get_metrics(service: Service, request: Request) -> Answer:
+    return bytes_answer(200, metrics.CONTENT_TYPE, (await service.metrics.text()).encode())
 
 
 async def get_openapi(service: Service, request: Request) -> Answer:
@@ -170,6 +174,7 @@ ROUTES = [
     Route("GET", "/idempotency-policy", keys.get_policy, Operation(gives=dict[str, Any])),
     Route("GET", "/openapi.json", get_openapi, Operation(gives=dict[str, Any])),
     Route("GET", "/health", get_health, Operation(gives=models.Health, problems=(Unavailable,))),
+    Route("GET", "/metrics", get_metrics),
     Route("GET", "/", site.get_page),
     Route("GET", "/static/{name}", site.get_file),
 ]

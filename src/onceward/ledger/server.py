@@ -13,6 +13,7 @@ from uvicorn.supervisors import Multiprocess
 
 from onceward.ledger.app import App
 from onceward.ledger.settings import Settings
+from onceward.ledger.tally import Tally
 from onceward.ledger.wire import Protocol
 
 _BACKLOG = 2048
@@ -34,7 +35,7 @@ def listen(host: str, port: int) -> socket.socket:
 def serve(settings: Settings, listener: socket.socket, workers: int) -> None:
     """Until SIGTERM or SIGINT, and then until the requests in flight are answered."""
     config = uvicorn.Config(
-        partial(_start_worker, settings),
+        partial(_start_worker, settings, Tally() if workers > 1 else None),
         factory=True,
         workers=workers,
         http=Protocol,
@@ -68,9 +69,9 @@ class _Supervisor(Multiprocess):
         super().terminate_all()
 
 
-def _start_worker(settings: Settings) -> App:
+def _start_worker(settings: Settings, tally: Tally | None) -> App:
     threading.Thread(target=_stop_with_parent, daemon=True).start()
-    app = App(settings)
+    app = App(settings, tally)
     # Requests in flight are thousands of short-lived objects, which the default would scan again and again.
     gc.freeze()
     gc.set_threshold(20_000)

@@ -9,8 +9,10 @@ from onceward import Answer, InvalidRequest, Outcome, RequestTooLarge
 from onceward.ledger.answers import with_headers
 from onceward.ledger.authentication import Authenticator
 from onceward.ledger.database import Sql
+from onceward.ledger.metrics import Metrics
 from onceward.ledger.request import Request
 from onceward.ledger.settings import Settings
+from onceward.ledger.tally import Tally
 from onceward.ledger.tenants import Tenant
 from onceward.ledger.transfers import post_batch
 from onceward.ledger.webhook import post_and_announce, relaying
@@ -20,17 +22,22 @@ T = TypeVar("T")
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, tally: Tally | None = None) -> None:
         self.settings = settings
         self.once = settings.connect()
         self.authenticator = Authenticator(self.once)
+        self.metrics = Metrics(self.once, tally)
         post = partial(post_and_announce, self.once) if settings.webhook else post_batch
         self.transfers = self.once.batcher(post, timeout=settings.deadline_s)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """From before the worker's first request until after its last answer."""
-        async with self.once, relaying(self.once, self.settings.webhook, self.settings.webhook_secrets):
+        async with (
+            self.metrics.running(),
+            self.once,
+            relaying(self.once, self.settings.webhook, self.settings.webhook_secrets),
+        ):
             yield
 
     async def authenticate(self, request: Request) -> Tenant:
