@@ -26,7 +26,7 @@ def service(tmp_path_factory):
 
 @pytest.fixture
 def visit(browser, service):
-    """`visit(A=500, B=200)` opens the page for a new tenant. It must raise no error and call no other host."""
+    """`visit(A=500, B=200)` opens the page for a new tenant. It must raise no error, and stay local."""
     with contextlib.ExitStack() as stack:
 
         def start(*, db=service.db, url=service.url, connect=True, width=1200, **balances):

@@ -15,7 +15,7 @@ with (
     sync_playwright() as playwright,
 ):
     browser = playwright.chromium.launch(executable_path=find("chromium"), args=["--disable-lcd-text"])
-    user = Visit(browser.new_page(viewport={"width": 1200, "height": 1106}), server.url, tenant=None)
+    user = Visit(browser.new_page(viewport={"width": 1200, "height": 1104}), server.url, tenant=None)
     user.connect(re.search(r"API key: (\S+)", server.output)[1])
     user.press("Compare all four")
     user.page.get_by_role("heading", level=1).click()

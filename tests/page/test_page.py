@@ -18,7 +18,7 @@ EXPERIMENTS = {
     "Lose the answer": [("The client cannot tell", 10)] * 4,
     "Race five copies": [("Paid 5 times", 50), (DOUBT, 10), (ONCE, 10), (ONCE, 10)],
     "Retry with another amount": [("Paid twice", 21), (DOUBT, 10), ("Paid once", 10), ("Paid once", 10)],
-    "Let someone else pay first": [("Paid anyway", 11), ("Stopped in time", 1)] * 2,
+    "Change the balance first": [("Paid anyway", 11), ("Stopped in time", 1)] * 2,
     "Return to the old balance": [("Paid anyway", 10), ("Stopped in time", 0)] * 2,
 }
 

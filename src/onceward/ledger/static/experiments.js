@@ -65,10 +65,10 @@ class Payment {
     if (status === 422) return ["good", "Paid once", "The other amount was refused: the key belongs to the first."];
     if (status === 409) return ["good", "Told to wait", "The first attempt was still running. Retry."];
     if (status === 412 && this.change) return ["good", "Stopped in time", this.change.noticed];
-    if (status === 412) {
-      const headline = paid ? "Paid once, but in doubt" : "Refused, and in doubt";
-      return ["doubt", headline, "Refused as stale. Was that its own payment, or another’s?"];
+    if (status === 412 && paid) {
+      return ["doubt", "Paid once, but in doubt", "The repeat is refused, and not told that the first one paid."];
     }
+    if (status === 412) return ["doubt", "Refused, and in doubt", "The token is stale, whoever changed the accounts."];
     if (replayed) return ["good", "Paid once, and knows it", "The repeat got the first answer again."];
     if (this.change) return ["neutral", "Paid anyway", this.change.missed];
     return ["good", "Paid once", "The answer arrived."];
@@ -135,11 +135,11 @@ export const EXPERIMENTS = {
     },
   },
   stale: {
-    title: "Someone else pays first",
+    title: "Balance changed meanwhile",
     async steps(payment, run) {
-      await run.interfere("Someone else pays 1", run.fields.from, run.fields.to);
+      await run.interfere("Another client moves 1", run.fields.from, run.fields.to);
       payment.change = {
-        noticed: "Refused as stale, so the client can look again.",
+        noticed: "The token is stale, so the client can look again.",
         missed: "Fine, unless the old balance was the reason to pay.",
       };
       await pay(payment);
@@ -148,8 +148,8 @@ export const EXPERIMENTS = {
   restored: {
     title: "A balance changes, and changes back",
     async steps(payment, run) {
-      await run.interfere("Someone else pays 1", run.fields.from, run.fields.to);
-      await run.interfere("They get it back", run.fields.to, run.fields.from);
+      await run.interfere("Another client moves 1", run.fields.from, run.fields.to);
+      await run.interfere("It moves the 1 back", run.fields.to, run.fields.from);
       payment.change = {
         noticed: "The balances are as they were, but a token stands for versions, which only rise.",
         missed: "The balances look untouched. Only a token would notice the new versions.",
