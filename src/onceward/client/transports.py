@@ -24,7 +24,8 @@ _GRACE_S = 0.25
 class RetryTransport(httpx.BaseTransport):
     """Gives each unsafe request to `origins` a key, and retries it under that key until `deadline`.
 
-    Options for TLS, proxies and the pool go on `transport`: httpx does not pass a client's on to it.
+    httpx does not pass a client's TLS and pool options on to it, and sends `proxy=` around it.
+    For such a client, use `with_retries`.
     """
 
     def __init__(
