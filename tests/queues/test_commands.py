@@ -62,6 +62,24 @@ def test_an_operator_finds_resends_and_discards_parked_events(request, kind):
         assert sorted(event.id for event in sent) == sorted([old, new])
 
 
+def test_events_are_purged_without_a_relay(sqlite_url):
+    with Onceward(sqlite_url, retention=0.001) as once:
+        once.migrate()
+        once.atomic(lambda conn: once.outbox.emit("sent"))
+        once.outbox.relay(lambda event: None).drain()
+        gone, kept = (once.atomic(lambda conn: once.outbox.emit("unsent")) for _ in range(2))
+        once.outbox.discard(gone)
+    time.sleep(0.01)
+    assert events("purge", "--json", db=sqlite_url)["removed"] >= 1
+    assert [row["id"] for row in events("list", "--json", db=sqlite_url)] == [kept]
+
+
+def test_the_applications_own_sqlite_url_is_understood(sqlite_url):
+    with Onceward(sqlite_url) as once:
+        once.migrate()
+    assert events("list", "--json", db=sqlite_url.replace(":", "+aiosqlite:", 1) + "?timeout=5") == []
+
+
 def test_a_database_without_the_tables_gets_one_line(postgres_url):
     assert "migrate" in events("list", db=postgres_url, status=2)
 

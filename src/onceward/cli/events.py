@@ -20,7 +20,7 @@ _all_parked = click.option("--all-parked", is_flag=True, help="Every parked even
 
 @click.group()
 def events() -> None:
-    """Inspect, resend and discard the outbox's events.
+    """Inspect, resend, discard and purge the outbox's events.
 
     Exit status: 0 done, 1 an event was not found or was refused, 2 the command could not run.
     """
@@ -86,6 +86,16 @@ def resend(ids: tuple[str, ...], all_parked: bool, force: bool, db: str, as_json
 def discard(ids: tuple[str, ...], db: str, as_json: bool) -> None:
     """Give up on unsent events, so that their streams go on. Until they are purged, resend undoes it."""
     _change("discard", {}, "discarded", ids, False, db, as_json)
+
+
+@events.command()
+@application_db
+@json_option
+def purge(db: str, as_json: bool) -> None:
+    """Remove the sent and discarded events whose retention is over. Running relays do this as they go."""
+    with Progress("events removed") as progress:
+        removed = with_application(db, lambda once: once.outbox.purge(progress=progress))
+    print_one({"removed": removed}, as_json=as_json)
 
 
 def _change(

@@ -32,6 +32,8 @@ def with_application(
     if scheme := _SCHEME.match(url):
         name = {"sqlite": "sqlite", "mysql": "mysql", "mariadb": "mysql"}.get(scheme[1].lower(), "postgresql")
         url = f"{name}://{url[scheme.end() :]}"
+        if name == "sqlite":  # the query holds options for the application's driver
+            url = url.partition("?")[0]
     return with_database(url, work, must_exist=must_exist, opener=partial(_open, **options))
 
 

@@ -1,5 +1,6 @@
 """`once.outbox`: events that commit with their effect, and what operators can do about them."""
 
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar, Unpack, get_args
 
@@ -10,6 +11,7 @@ from onceward.core.settings import count
 from onceward.core.store import PURGE_BATCH_ROWS, Store
 from onceward.core.transaction import current
 from onceward.db.own import own_transaction
+from onceward.db.upkeep import let_others_write
 from onceward.hops.events import (
     DEFAULT_DESTINATION,
     Delivery,
@@ -168,16 +170,20 @@ class AsyncOutbox(_Operations):
 
         await self._with_table(change)
 
-    async def purge(self) -> int:
+    async def purge(self, *, progress: Callable[[int], object] | None = None) -> int:
         """Remove the sent and discarded events whose retention is over. Relays do this as they go."""
 
         async def some(table: Table) -> int:
             await table.plan()
             return await table.purge(PURGE_BATCH_ROWS)
 
-        total = 0
+        total, started_s = 0, time.monotonic()
         while removed := await self._with_table(some):
             total += removed
+            if progress:
+                progress(total)
+            await let_others_write(self._store, started_s)
+            started_s = time.monotonic()
         return total
 
 
