@@ -96,6 +96,22 @@ async def test_duplicates_are_acknowledged_and_bad_messages_dead_lettered(broker
     )
 
 
+async def test_a_payload_of_any_shape_reaches_the_handler_as_it_was_sent(broker, rabbitmq_url):
+    payloads = [{"payload": 1, "delivered": 2}, {"payload": 1}, [1, 2], [[1]], [], {}, None, "", 2**70, 0.1]
+    received = {}
+
+    async def handle(message):
+        received[int(message.id)] = message.payload
+
+    subscribe(broker, QUEUE, handle)
+    await broker.start()
+    await asyncio.to_thread(
+        publish, rabbitmq_url, "orders", *((str(n), each) for n, each in enumerate(payloads))
+    )
+    await eventually(lambda: len(received) + depth(rabbitmq_url, "dead")[0] == len(payloads))
+    assert received == dict(enumerate(payloads))
+
+
 async def test_an_outage_and_a_lost_commit_cost_no_message(broker, rabbitmq_url, shop):
     consumer, outcomes, failures, failed = billing(shop), [], [], threading.Event()
 

@@ -127,6 +127,40 @@ async def test_a_damaged_refusal_never_passes_for_success(receiver):
                 await send(EVENT)
 
 
+async def test_an_answer_reads_the_same_however_the_network_splits_it():
+    chance = random.Random(5)
+    hints = b"HTTP/1.1 103 Early Hints\r\nRetry-After: 99\r\n\r\n"
+    chunked = b"HTTP/1.1 503 X\r\nTransfer-Encoding: chunked\r\nRetry-After: 7\r\n\r\n%x\r\n%b\r\n0\r\n\r\n"
+    shapes = [(hints + answer(500, body=OK), 500, 0), (chunked % (len(OK), OK), 503, 7)]
+    pieces, served = [], []
+
+    async def serve(reader, writer):
+        served.append(asyncio.current_task())
+        with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+            while await reader.readuntil(b"}}"):
+                for piece in pieces:
+                    writer.write(piece)
+                    await asyncio.sleep(0)
+
+    async with await asyncio.start_server(serve, "127.0.0.1") as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        async with AsyncWebhook(url, secret=SECRET) as send:
+            for raw, status, delay_s in shapes * 100:
+                cuts = sorted(chance.sample(range(1, len(raw)), chance.randint(0, 30)))
+                pieces = [raw[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+                with pytest.raises(SendFailed, match=str(status)) as failed:
+                    await send(EVENT)
+                assert failed.value.delay_s == delay_s
+        await asyncio.wait(served)
+
+
+async def test_endless_interim_answers_are_cut_short(receiver):
+    receiver.answer = lambda request: b"HTTP/1.1 100 Continue\r\n\r\n" * 100_000 + OK
+    async with AsyncWebhook(receiver.url, secret=SECRET) as send:
+        with pytest.raises(SendFailed):
+            await send(EVENT)
+
+
 async def test_a_certificate_is_verified(sender, tmp_path, monkeypatch):
     certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
     make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"

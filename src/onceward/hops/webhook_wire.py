@@ -60,6 +60,7 @@ class _Connection(asyncio.Protocol):
     def on_message_begin(self) -> None:
         if self._answered is None:
             raise ValueError("A second answer to one request.")
+        self.retry_after = ""  # an interim answer's is not the final one's
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if name.lower() == b"retry-after":
