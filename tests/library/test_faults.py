@@ -76,7 +76,7 @@ async def test_a_silent_holder_loses_its_claim_and_commits_nothing(database, sam
             break
     finish.set()
     (late,) = await asyncio.gather(silent, return_exceptions=True)
-    assert isinstance(late, Unavailable)
+    assert isinstance(late, Unavailable | OutcomeUnknown)  # a record that goes with COMMIT cannot tell
     assert await hasty.effects() == ["second"]
 
 

@@ -5,6 +5,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from onceward.core.ports import BASE_SAVEPOINT, Mode, Params, Rows
+from onceward.core.runner import run_sync
+from onceward.db.drivers.pooler import IS_DIRECT
 from onceward.db.postgres import begin_statement, check_replicated
 from onceward.db.statements import pyformat
 
@@ -130,13 +132,17 @@ class Psycopg(_Psycopg2):
         self.pipelines = wrapper.Database.capabilities.has_pipeline()
 
     def begin_and_hold(self, mode: Mode, sql: str, params: Params) -> bool:
-        from onceward.db.drivers.django_pipeline import Pipeline
+        from onceward.db.drivers.psycopg_pipeline import Pipeline
 
-        pipeline = _PIPELINES.get(self._raw) or _PIPELINES.setdefault(self._raw, Pipeline(self._raw))
+        raw = self._raw
+        if (pipeline := _PIPELINES.get(raw)) is None:
+            # Django turns prepared statements off in case of a pooler. Where there is none, these few are.
+            direct = raw.execute(IS_DIRECT.format(raw.pgconn.backend_pid), prepare=False).rowcount
+            pipeline = _PIPELINES[raw] = Pipeline(prepares=bool(direct) and raw.prepare_threshold is None)
         statements = [(self._begin_statement(mode), None), (sql, params)]
         if mode.savepoint:
             statements.append((f"SAVEPOINT {BASE_SAVEPOINT}", None))
-        return not pipeline.run(self._raw, statements)[1].ntuples
+        return not run_sync(pipeline.run(raw, statements))[1].ntuples
 
     def defer(self, sql: str, params: Params) -> bool:
         if self._raw in _PIPELINES and list not in map(type, params.values()):
@@ -162,7 +168,7 @@ class Psycopg(_Psycopg2):
         self._raw.add_notice_handler(listen)
         try:
             if record:
-                _PIPELINES[self._raw].run(self._raw, [record, ("COMMIT", None)])
+                run_sync(_PIPELINES[self._raw].run(self._raw, [record, ("COMMIT", None)]))
             else:
                 self._raw.commit()
         finally:

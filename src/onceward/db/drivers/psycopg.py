@@ -1,6 +1,7 @@
 """PostgreSQL through psycopg 3, sync and async: the two differ only in whether a call must be awaited."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from functools import cached_property
 from inspect import isawaitable
 from typing import Any
 
@@ -16,10 +17,12 @@ from onceward.core.transaction import Block, current
 from onceward.db.drivers.hosts import Hosts
 from onceward.db.drivers.idle import Idle
 from onceward.db.drivers.pooler import adapt_psycopg
+from onceward.db.drivers.psycopg_pipeline import Pipeline, Statement
 from onceward.db.postgres import begin_statement, cannot_connect, check_replicated, inline
 from onceward.db.statements import pyformat
 
 _CHECKOUT_TIMEOUT_S = 6  # in an outage a pool reports nothing, and by default waits for 30 s
+_PIPELINE = Pipeline(prepares=False)
 _URL_DEFAULTS = {
     "target_session_attrs": "read-write",
     "tcp_user_timeout": "8000",
@@ -34,28 +37,45 @@ async def _done(result: Any) -> Any:
 
 class PsycopgLink(Link):
     autocommits = True
+    can_hold = psycopg.capabilities.has_pipeline()
+    _with_commit: Statement | None = None
 
     def __init__(self, connection: Any, give_back: Callable[[Any], Awaitable[None] | None]) -> None:
         self.connection = connection
         self._give_back = give_back
         self._autocommit = connection.autocommit
-        kind = psycopg.AsyncCursor if isinstance(connection, psycopg.AsyncConnection) else psycopg.Cursor
-        self._cursor: Any = kind(connection, row_factory=tuple_row)
+        self._is_async = isinstance(connection, psycopg.AsyncConnection)
         # As inside `conn.transaction()`, psycopg now refuses the application's commit() and rollback().
         connection._num_transactions = 1
         # It would otherwise send a BEGIN of its own, in a round trip of its own.
         connection._autocommit = True
+
+    @cached_property
+    def _cursor(self) -> Any:
+        kind: Any = psycopg.AsyncCursor if self._is_async else psycopg.Cursor
+        return kind(self.connection, row_factory=tuple_row)
+
+    async def _together(self, *statements: Statement) -> list[Any]:
+        connection = self.connection
+        await _done(connection.lock.acquire())
+        try:
+            return await _PIPELINE.run(connection, statements)
+        finally:
+            connection.lock.release()
+
+    async def _adapt(self) -> None:
+        await adapt_psycopg(self.connection, lambda: self._cursor)
 
     def _begin_statement(self, mode: Mode) -> str:
         own = self.connection.isolation_level
         return begin_statement(mode.isolation or (own and own.name.replace("_", "-")))
 
     async def begin(self, mode: Mode) -> None:
-        await adapt_psycopg(self.connection, self._cursor)
+        await self._adapt()
         await self.execute(self._begin_statement(mode))
 
     async def begin_and_claim(self, mode: Mode, sql: str, params: Params) -> Rows:
-        await adapt_psycopg(self.connection, self._cursor)
+        await self._adapt()
         savepoint = f";SAVEPOINT {BASE_SAVEPOINT}" if mode.savepoint else ""
         await self.execute(f"{self._begin_statement(mode)};{inline(sql, params)}{savepoint}")
         self.has_base_savepoint = mode.savepoint
@@ -63,8 +83,25 @@ class PsycopgLink(Link):
         rows: Rows = await _done(self._cursor.fetchall())
         return rows
 
+    async def begin_and_hold(self, mode: Mode, sql: str, params: Params) -> bool:
+        await self._adapt()
+        self._hold = sql, params
+        _, held = await self._together((self._begin_statement(mode), None), self._hold)
+        self.restartable = not held.ntuples
+        return self.restartable
+
+    async def restart(self) -> bool:
+        _, held = await self._together(("ROLLBACK AND CHAIN", None), self._hold)
+        return not held.ntuples
+
+    async def execute_before_commit(self, sql: str, params: Params) -> None:
+        if self.commit_is_next and self.can_hold and list not in map(type, params.values()):
+            self._with_commit = sql, params
+        else:
+            await self.execute(sql, params)
+
     async def fetch(self, sql: str, params: Params | None = None) -> Rows:
-        await adapt_psycopg(self.connection, self._cursor)
+        await self._adapt()
         await self.execute(sql, params)
         rows: Rows = await _done(self._cursor.fetchall())
         return rows
@@ -87,7 +124,8 @@ class PsycopgLink(Link):
 
         self.connection.add_notice_handler(listen)
         try:
-            await self.execute("COMMIT")
+            record, self._with_commit = self._with_commit, None
+            await (self._together(record, ("COMMIT", None)) if record else self.execute("COMMIT"))
         finally:
             self.connection.remove_notice_handler(listen)
         check_replicated(sources)
