@@ -130,8 +130,8 @@ class Turn:
             if await self._completed_elsewhere():
                 return False
             raise
-        self._store.counts["runs"] += 1
         if claim:
+            self._store.counts["runs"] += 1
             self._land(Record("completed", claim.fingerprint, result))
         return True
 
