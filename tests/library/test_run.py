@@ -256,6 +256,18 @@ async def test_work_cannot_end_the_transaction_in_silence(once):
     assert await once.effects() == await once.records() == []
 
 
+@pytest.mark.databases("sqlite")
+async def test_nothing_commits_after_sqlite_rolls_back_by_itself(once):
+    async def carry_on(sql):
+        with pytest.raises(Exception, match="UNIQUE"):
+            await sql("INSERT OR ROLLBACK INTO counters VALUES (1, 0)")
+        await effect("apart")(sql)
+
+    with pytest.raises(SetupError):
+        await once.run(carry_on)
+    assert await once.effects() == await once.records() == []
+
+
 async def test_the_drivers_own_commit_does_not_separate_effect_from_key(once):
     async def commit(sql):
         await effect("early")(sql)

@@ -62,8 +62,10 @@ def _while_busy(step: Callable[[], object], timeout_ms: int) -> None:
 def _open(path: str, read_only: bool, as_found: bool) -> _Connection:
     try:
         wait_s = _OPEN_TIMEOUT_MS / 1000 if read_only or as_found else _BUSY_WAIT_S
+        # SQLite may roll back by itself, as for RAISE(ROLLBACK). The module then sends BEGIN before the
+        # next write, which `authorize` refuses. With isolation_level=None that write would commit alone.
         raw = sqlite3.connect(
-            path, timeout=wait_s, isolation_level=None, check_same_thread=False, factory=_Connection
+            path, timeout=wait_s, isolation_level="DEFERRED", check_same_thread=False, factory=_Connection
         )
     except sqlite3.Error as error:
         raise Unavailable(f"Cannot open the SQLite database: {error}.") from error
