@@ -169,3 +169,19 @@ def test_half_a_request_changes_nothing(shared, alice):
         connection.sendall(head(alice, "Idempotency-Key: k", f"Content-Length: {len(form)}") + form[:-1])
     assert send(alice, form, FORM).status_code == 201
     assert alice.balances() == {"A": 400, "B": 300}
+
+
+@pytest.mark.parametrize(
+    "bodies",
+    [
+        ["from=A&to=B&amount=1", "\ufeffamount=1&from=A&to=B\r\n"],
+        ['{"from":"A","to":"B","amount":1}', '{"amount": 1, "from": "A", "to": "B"}\n'],
+    ],
+)
+def test_bodies_that_read_alike_replay_alike(alice, bodies):
+    answers = [
+        alice.post("/transfers", content=body, headers={"Idempotency-Key": "k", "Content-Type": media_type})
+        for media_type in ("application/x-www-form-urlencoded", "text/plain;charset=UTF-8", "")
+        for body in bodies
+    ]
+    assert {(each.status_code, each.content) for each in answers} == {(201, answers[0].content)}

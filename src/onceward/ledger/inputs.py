@@ -14,6 +14,7 @@ from onceward.ledger.models import CURRENCY_CODE, WITHOUT_NUL, Input
 
 Model = TypeVar("Model", bound=Input)
 
+_JSON = "application/json"
 _FORM = "application/x-www-form-urlencoded"
 # `curl -d` calls everything a form, and `fetch` calls a string text.
 _UNTELLING_TYPES = (_FORM, "text/plain", "")
@@ -25,6 +26,15 @@ _IN_WORDS = {
     f"`str` matching regex {CURRENCY_CODE!r}": "a code of 3 to 12 letters and digits, such as EUR,",
     "Expected `int`, got": "Expected a whole number, written like 100, but got",
 }
+
+
+def as_read(content_type: str, body: bytes) -> tuple[str, bytes]:
+    """The type that a body is taken for, and the body without what editors and shells put around it."""
+    media_type = content_type.partition(";")[0].strip().lower()
+    body = body.removeprefix(BOM_UTF8).strip()
+    if media_type in _UNTELLING_TYPES:
+        media_type = _JSON if body.startswith((b"{", b"[")) else _FORM
+    return media_type, body
 
 
 class Reader(Generic[Model]):
@@ -40,17 +50,16 @@ class Reader(Generic[Model]):
         }
 
     def body(self, content_type: str, body: bytes) -> Model:
-        media_type = content_type.partition(";")[0].strip().lower()
-        body = body.removeprefix(BOM_UTF8).strip()
+        media_type, body = as_read(content_type, body)
         if not body:
             raise InvalidRequest("The body is empty. Send a JSON object or a form.")
         if body.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
             raise InvalidRequest("The body is UTF-16. Send UTF-8.")
-        if media_type == "application/json" or media_type.endswith("+json"):
+        if media_type == _JSON or media_type.endswith("+json"):
             return self._json(body)
-        if media_type not in _UNTELLING_TYPES:
-            raise InvalidRequest(f"Content-Type must be application/json or {_FORM}.")
-        return self._json(body) if body.startswith((b"{", b"[")) else self._fields(body, "form")
+        if media_type != _FORM:
+            raise InvalidRequest(f"Content-Type must be {_JSON} or {_FORM}.")
+        return self._fields(body, "form")
 
     def query(self, query: bytes) -> Model:
         """A parameter left blank, as in `?account=&limit=`, counts as absent."""

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, TypeVar
 
 from onceward import RequestTooLarge
-from onceward.ledger.inputs import Reader
+from onceward.ledger.inputs import Reader, as_read
 from onceward.ledger.models import Input
 from onceward.ledger.problems import Unauthorized
 from onceward.ledger.settings import MAX_BODY_BYTES
@@ -80,7 +80,8 @@ class Request:
 
     def fingerprint(self, body: bytes) -> bytes:
         scope = self._scope
-        return fingerprint_request(scope["method"], scope["path"], self.query, self._content_type(), body)
+        media_type, body = as_read(self._content_type(), body)
+        return fingerprint_request(scope["method"], scope["path"], self.query, media_type, body)
 
     def _content_type(self) -> str:
         return self._headers.get(b"content-type", b"").decode("latin-1")
