@@ -213,4 +213,4 @@ class SqliteDriver(Driver):
     async def close(self) -> None:
         for idle in self._idle.values():
             while link := idle.take():
-                await link.discard()
+                await link._close()  # not `discard`, whose interrupt would stop the last checkpoint

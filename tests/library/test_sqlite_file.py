@@ -1,0 +1,31 @@
+"""After a clean stop, the SQLite file can be copied or moved by itself."""
+
+import contextlib
+import shutil
+import sqlite3
+
+from onceward import AsyncOnceward, Onceward
+
+KEY = {"scope": "alice", "operation": "pay", "key": "k"}
+
+
+def keys_in_a_copy(url):
+    path = url.removeprefix("sqlite:///")
+    with contextlib.closing(sqlite3.connect(shutil.copy(path, f"{path}.copy"))) as copy:
+        return copy.execute("SELECT idempotency_key FROM onceward_records").fetchall()
+
+
+def test_closing_leaves_everything_in_the_main_file(sqlite_url):
+    with Onceward(sqlite_url) as once:
+        once.migrate()
+        once.run(lambda conn: None, **KEY)
+        assert once.look_up(**KEY)
+    assert keys_in_a_copy(sqlite_url) == [("k",)]
+
+
+async def test_so_does_closing_an_async_one(sqlite_url):
+    async with AsyncOnceward(sqlite_url) as once:
+        await once.migrate()
+        await once.run(lambda conn: None, **KEY)
+        assert await once.look_up(**KEY)
+    assert keys_in_a_copy(sqlite_url) == [("k",)]
