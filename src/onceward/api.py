@@ -190,12 +190,17 @@ class AsyncOnceward(_Operations):
         claim = Claim(check_name("scope", scope), check_name("operation", operation), check_key(key), b"", 0)
         if store.flights.busy(claim.identity):
             return KeyInfo("in-flight")
-        attempts = Attempts(store, self._runner, claim.scope, store.mode)
+        wanted = store.flights.wanted(claim.identity)
+        # On SQLite, only the write lock holds a key, and it does not say which.
+        mode = store.mode._replace(read_only=self.dialect == "sqlite")
+        attempts = Attempts(store, self._runner, claim.scope, mode)
         try:
             (record,) = await attempts.look_up((claim,))
         finally:
             await attempts.close()
-        return record and describe(record)
+        if record is None:
+            return KeyInfo("in-flight") if wanted else None
+        return describe(record)
 
     def steps(
         self, name: str, *, lease: Duration = 30, retention: Duration | None = None, max_runs: int = 20

@@ -71,9 +71,13 @@ class Gatherer:
             idle, self._running = not self._running, True
         if idle:
             self._runner.spawn(self._run_batches())
+        gathered = self._store.flights.gathered
+        if claim := waiter.entry[1]:
+            gathered[waiter] = claim.identity
         try:
             await waiter.signal.wait(self._timeout_s)
         finally:
+            gathered.pop(waiter, None)
             with self._lock:
                 if not waiter.taken:
                     self._waiting.remove(waiter.scope, waiter)

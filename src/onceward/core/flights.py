@@ -24,6 +24,7 @@ class Flights:
 
     def __init__(self) -> None:
         self._flights: dict[Identity, Flight] = {}
+        self.gathered: dict[object, Identity] = {}  # what waits for a batch, or is in one
         self._lock = threading.Lock()
         self._completed = [0] * _REMEMBERED_KEYS  # hashes; a later key may take an earlier one's place
 
@@ -34,6 +35,10 @@ class Flights:
     def busy(self, identity: Identity) -> bool:
         flight = self._flights.get(identity)
         return flight is not None and flight.busy_until_s > time.monotonic()
+
+    def wanted(self, identity: Identity) -> bool:
+        """Whether an attempt is on its way, perhaps only to find a record."""
+        return identity in self._flights or identity in list(self.gathered.values())
 
     def lead(self, identity: Identity) -> Flight | None:
         """The new flight, which the caller must `land`, or None if the key already has a leader."""

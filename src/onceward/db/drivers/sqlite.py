@@ -100,7 +100,16 @@ class SqliteLink(Link):
         self.savepoints = 0
         # A deferred transaction that later writes can fail at once, however long the timeout.
         begin = "BEGIN" if mode.read_only else "BEGIN IMMEDIATE"
-        await self._call(_while_busy, lambda: self._raw.control(begin), mode.lock_timeout_ms)
+        wanted = True
+
+        def try_to_begin() -> None:
+            if wanted:
+                self._raw.control(begin)
+
+        try:
+            await self._call(_while_busy, try_to_begin, mode.lock_timeout_ms)
+        finally:
+            wanted = False  # or a cancelled caller's rollback would queue behind the rest of the wait
         if mode.claim_timeout_ms and not mode.read_only:
             self._watched = object()
             self._watchdog.watch(self, mode.claim_timeout_ms / 1000)
