@@ -123,6 +123,25 @@ class ExternalEffects:
         self.assert_once()
         assert len(sent) == 1
 
+    def test_a_retry_resumes_the_steps_of_a_view(self):
+        faults, sent = [TimeoutError], []
+
+        def send(key):
+            sent.append(key)
+            if faults:
+                raise faults.pop()
+
+        @get_onceward().steps("resumed " + self.id()[-100:])
+        def payout(op, payload):
+            payment = op.atomic("reserve", lambda conn: Payment.objects.create().pk)
+            op.call("send", send)
+            return payment
+
+        self.serve(idempotent(effects="steps")(lambda request: HttpResponse(payout().value, status=201)))
+        assert_problem(self.send(), 503, "outcome-unknown")
+        self.assert_once()
+        assert (len(sent), len(set(sent))) == (2, 1)
+
     def test_steps_are_refused_where_a_rollback_would_forget_them(self):
         payout = payout_steps(self.id()[-100:], sent := [])
         self.serve(idempotent(lambda request: HttpResponse(payout(scope="s", key="k", payload=1))))

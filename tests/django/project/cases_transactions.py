@@ -42,6 +42,22 @@ class Transactions:
         self.assert_once(payments=2)
         assert sorted(Payment.objects.values_list("amount", flat=True)) == [2, 4]
 
+    def test_an_integrity_error_in_a_block_takes_only_that_block(self):
+        Account.objects.create(name="taken")
+
+        @self.serve
+        @idempotent
+        def view(request):
+            for _ in range(2):  # after a read, and then after a write
+                assert Account.objects.exists()
+                with contextlib.suppress(IntegrityError), transaction.atomic():
+                    pay()
+                    Account.objects.create(name="taken")
+                response = pay()
+            return response
+
+        self.assert_once(payments=2)
+
     def test_an_event_survives_a_later_block_that_rolls_back(self):
         @self.serve
         @idempotent
@@ -161,15 +177,50 @@ class Autocommit:
 
         self.assert_once()
 
-    def test_a_caught_error_never_silently_drops_earlier_writes(self):
+    def test_a_caught_integrity_error_leaves_earlier_writes(self):
+        @self.serve
+        @idempotent
+        def view(request):
+            for _ in range(3):
+                pay()
+                with contextlib.suppress(IntegrityError):
+                    Account.objects.create(name="taken")
+                with transaction.atomic():
+                    response = pay()
+                with undone():
+                    pay()
+                with contextlib.suppress(IntegrityError):
+                    Account.objects.create(name="taken")
+            return response
+
+        self.assert_once(payments=6)
+        assert Account.objects.count() == 1
+
+    def test_a_caught_integrity_error_leaves_a_write_that_django_did_not_see(self):
+        Account.objects.create(name="taken")
+
+        @self.serve
+        @idempotent
+        def view(request):
+            with connection.cursor() as cursor:  # as callproc() and copy() do
+                cursor.cursor.execute("INSERT INTO project_payment (amount) VALUES (1)")
+            with contextlib.suppress(IntegrityError):
+                Account.objects.create(name="taken")
+            return pay()
+
+        self.assert_once(payments=2)
+
+    def test_a_view_that_asks_for_a_rollback_commits_nothing(self):
         Account.objects.create(name="taken")
 
         @self.serve
         @idempotent
         def view(request):
             response = pay()
-            with contextlib.suppress(IntegrityError):
+            try:
                 Account.objects.create(name="taken")
+            except IntegrityError:
+                transaction.set_rollback(True)
             return response
 
         assert_problem(self.send(), 500, "setup", "transaction.atomic()")
@@ -187,6 +238,21 @@ class Autocommit:
 
         assert_problem(self.send(Refuse="1"), 500, "setup", "durable=True")
         self.assert_once()
+
+
+@run_as(TransactionTestCase, atomic_requests=[False])
+class RealAutocommit:
+    def test_a_failed_bulk_create_is_undone_whole_and_alone(self):
+        @self.serve
+        @idempotent
+        def view(request):
+            response = pay()
+            with contextlib.suppress(IntegrityError):
+                Account.objects.bulk_create([Account(name=name) for name in "abb"], batch_size=1)
+            return response
+
+        self.assert_once()
+        assert Account.objects.count() == 0
 
 
 def hooking_view(calls):

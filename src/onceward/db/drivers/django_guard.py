@@ -6,14 +6,14 @@ It refuses those that would commit apart from the key, and notes errors that the
 from collections.abc import Callable
 from typing import Any
 
-from django.db import Error, OperationalError
+from django.db import DataError, Error, IntegrityError, OperationalError
 
 from onceward.core.errors import SetupError
 from onceward.core.ports import Fault
 from onceward.core.runner import run_sync
 from onceward.core.transaction import CURRENT, Phase, Transaction, ended_early
 from onceward.db.drivers.django_links import DjangoLink
-from onceward.db.drivers.django_statements import Kind, kind_of, locks_rows
+from onceward.db.drivers.django_statements import Kind, kind_of, locks_rows, verb_of
 from onceward.db.mysql import commits_implicitly
 
 HOLDS_LOCKS = "_onceward_holds_locks"  # a mark on an atomic block
@@ -42,10 +42,21 @@ def _guard(execute: Callable[..., Any], sql: Any, params: Any, many: bool, conte
         return execute(sql, params, many, context)
     ends = kind is Kind.CONTROL or (wrapper.vendor == "mysql" and commits_implicitly(text))
     _require_usable(transaction, link, ends)
+    # atomic() has already left its block when it rolls back to its savepoint.
+    if _in_autocommit(transaction, link) and link.failed() and verb_of(text) != "ROLLBACK":
+        run_sync(link.recover())
+    link.forgivable = False
+    stands_alone = kind is Kind.WRITE and _in_autocommit(transaction, link)
+    if stands_alone:
+        link.mark_statement()
+    elif link.marked and verb_of(text) in ("SAVEPOINT", "RELEASE", "ROLLBACK"):
+        link.marked = False
     try:
         result = execute(sql, params, many, context)
     except Error as error:
         transaction.note(error)
+        if stands_alone and isinstance(error, IntegrityError | DataError):
+            link.undo_statement()
         raise
     # SQLite counts no rows for a statement with RETURNING until they are fetched.
     cursor = context["cursor"].cursor
@@ -62,9 +73,11 @@ def _require_usable(transaction: Transaction, link: DjangoLink, ends: bool) -> N
     if ends or not link.in_transaction():
         link.refusal = ended_early()
         raise link.refusal
-    # In autocommit, code may catch an IntegrityError and carry on. So it may here, if it has nothing to lose.
-    if link.mimics_autocommit and link.outside_blocks() and not transaction.blocks and link.failed():
-        run_sync(link.recover())
+
+
+def _in_autocommit(transaction: Transaction, link: DjangoLink) -> bool:
+    """Unprotected, the view could catch an error here and carry on."""
+    return link.mimics_autocommit and link.outside_blocks() and not transaction.blocks
 
 
 def _apart(alias: str, own: str) -> SetupError:

@@ -17,6 +17,7 @@ from onceward.db.drivers.django_vendors import Vendor, vendor_for
 Hook = Callable[[], object]
 
 _SAVEPOINT, _RELEASE, _ROLLBACK_TO = "SAVEPOINT ", "RELEASE SAVEPOINT ", "ROLLBACK TO SAVEPOINT "
+_STATEMENT = "onceward_statement"
 
 
 class Write:
@@ -53,6 +54,8 @@ class DjangoLink(Link):
         self.untouched = False  # the view has run no statement yet
         self.in_view = False
         self.mimics_autocommit = False  # unprotected, the view would not be in a transaction
+        self.forgivable = False  # the last statement failed outside any block, and has been undone alone
+        self.marked = False  # _STATEMENT is the newest savepoint
         self._raw = wrapper.connection
         self._vendor: Vendor = vendor_for(wrapper)
         self.can_hold = self.autocommits and self._vendor.pipelines
@@ -95,6 +98,23 @@ class DjangoLink(Link):
         """Whether an error that the work caught, or `set_rollback`, has spoilt the transaction."""
         return bool(self.connection.needs_rollback) or (not self.broken() and self._vendor.failed())
 
+    def mark_statement(self) -> None:
+        """Before a write that may have to be undone alone. Only PostgreSQL needs a savepoint for that."""
+        if self.connection.vendor == "postgresql":
+            self._run(f"{_RELEASE}{_STATEMENT};" * self.marked + _SAVEPOINT + _STATEMENT, None)
+            self.marked = True
+
+    def undo_statement(self) -> None:
+        if self.marked:
+            self._run(_ROLLBACK_TO + _STATEMENT, None)
+            self.marked = True
+        self.forgivable = True
+
+    def forgive(self) -> None:
+        """Django marks the transaction for rollback after the guard has undone the statement."""
+        if self.forgivable:
+            self.forgivable = self.connection.needs_rollback = False
+
     def _enter(self) -> None:
         wrapper = self.connection
         wrapper.autocommit, wrapper.in_atomic_block = False, True
@@ -127,7 +147,7 @@ class DjangoLink(Link):
 
     def _run(self, sql: str, params: Params | None) -> tuple[Rows, int]:
         self._require_connection()
-        self.untouched = False
+        self.untouched = self.marked = False
         with self.connection.wrap_database_errors:
             rows, changed = self._vendor.run(sql, params)
         if self.in_view and (rows or changed) and kind_of(sql) is Kind.WRITE:  # an outbox row, say
@@ -149,6 +169,7 @@ class DjangoLink(Link):
         elif sql.startswith(_RELEASE):
             self._hooks_at.pop(sql.removeprefix(_RELEASE), None)
         elif sql.startswith(_ROLLBACK_TO):
+            self.forgivable = False
             kept = self._hooks_at.get(sql.removeprefix(_ROLLBACK_TO), self._first_hook)
             del wrapper.run_on_commit[kept:]
             wrapper.needs_rollback = False
@@ -160,6 +181,9 @@ class DjangoLink(Link):
 
     async def recover(self) -> None:
         """After an error that the view caught. Unprotected, what came before it has committed."""
+        self.forgive()
+        if not self.failed():
+            return
         if self.mimics_autocommit and self.pending():
             self.refusal = swallowed_error()
             raise self.refusal

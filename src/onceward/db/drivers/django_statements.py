@@ -41,5 +41,11 @@ def _kind_of(sql: str) -> Kind:
 _kind_of_short = lru_cache(1024)(_kind_of)
 
 
+def verb_of(sql: str) -> str:
+    found = _VERB.match(sql)
+    assert found
+    return found[1].upper()
+
+
 def locks_rows(sql: Any) -> bool:
     return isinstance(sql, str) and _ROW_LOCK.search(sql) is not None

@@ -19,10 +19,11 @@ from onceward.core.runner import SYNC, run_sync
 from onceward.core.transaction import Transaction
 from onceward.db.drivers.django import application_blocks
 from onceward.db.drivers.django_links import DjangoLink
+from onceward.hops.external import RouteLease
 from onceward.web.django.config import Policy
 from onceward.web.django.messages import KEY_VARIABLE, claim_for, to_answer, to_response
 from onceward.web.django.reruns import Snapshot
-from onceward.web.django.transactions import outside_atomic_request, sharing_base_savepoint
+from onceward.web.django.transactions import as_in_autocommit, outside_atomic_request, sharing_base_savepoint
 from onceward.web.django.views import PlainView
 from onceward.web.exchanges import open_exchange
 
@@ -108,9 +109,13 @@ class Call:
         return to_response(problem_answer(error))
 
     def _on_its_own(self) -> Any:
-        """With effects="external", the view's commits are real."""
+        """Unless effects="database", the view's commits are real. Steps cannot run in a transaction."""
+        holder = self._exchange.holder
+        if self._view.refusal and isinstance(holder, RouteLease):
+            holder.attempted = False
+        is_atomic = self._atomic_request and self._policy.route.effects == "external"
         try:
-            with atomic(self._policy.alias) if self._atomic_request else nullcontext():
+            with atomic(self._policy.alias) if is_atomic else nullcontext():
                 response = self._run_handler()
         except Exception as error:
             # DRF marks the request's transaction for rollback, if it finds one.
@@ -138,7 +143,10 @@ class Call:
     async def _keep_or_undo(self, transaction: Transaction, link: DjangoLink) -> Any:
         """As under ATOMIC_REQUESTS, a response keeps the view's writes and a raised error does not."""
         try:
-            with nullcontext() if link.connection.atomic_blocks else sharing_base_savepoint(link):
+            with (
+                nullcontext() if link.connection.atomic_blocks else sharing_base_savepoint(link),
+                as_in_autocommit(link) if link.mimics_autocommit else nullcontext(),
+            ):
                 response = self._run_handler()
             if link.failed() and not transaction.fault:
                 await link.recover()

@@ -164,7 +164,7 @@ class Policy:
         if merged.get("effects") is None:
             raise SetupError(
                 'Say where the views\' effects are: ONCEWARD["EFFECTS"] is "database" if a rollback undoes '
-                'them all, or "external" if they call anyone else.'
+                'them all, "steps" if they are all in steps, or "external" if they call anyone else.'
             )
         own: Any = {name: value for name, value in merged.items() if name in RouteOptions.__annotations__}
         if own.get("authorize_replay") is not None:

@@ -70,6 +70,42 @@ def inside_transaction() -> SetupError:
     )
 
 
+class _Blocks(list[str | None]):
+    """Stands for Django's `savepoint_ids`, to which `atomic()` adds None when it takes no savepoint."""
+
+    def __init__(self, link: DjangoLink) -> None:
+        super().__init__(link.connection.savepoint_ids)
+        self._link = link
+
+    def append(self, savepoint: str | None) -> None:
+        link = self._link
+        if savepoint is None and link.outside_blocks():
+            link.forgive()
+            # Unprotected, even atomic(savepoint=False) would be a transaction here, as bulk_create expects.
+            if link.autocommits and not link.failed():
+                savepoint = link.connection.savepoint()
+        super().append(savepoint)
+
+
+@contextmanager
+def as_in_autocommit(link: DjangoLink) -> Iterator[None]:
+    """Without ATOMIC_REQUESTS, a view may catch an IntegrityError and carry on with its earlier writes."""
+    wrapper = link.connection
+    blocks, set_rollback = wrapper.savepoint_ids, wrapper.set_rollback
+
+    def set_rollback_for_good(rollback: bool) -> None:
+        link.forgivable = False
+        set_rollback(rollback)
+
+    wrapper.savepoint_ids, wrapper.set_rollback = _Blocks(link), set_rollback_for_good
+    try:
+        yield
+    finally:
+        blocks[:] = wrapper.savepoint_ids
+        wrapper.savepoint_ids = blocks
+        del wrapper.set_rollback
+
+
 @contextmanager
 def sharing_base_savepoint(link: DjangoLink) -> Iterator[None]:
     """A view that opens with `atomic()` reuses the savepoint after the claim, and saves two round trips."""
