@@ -74,7 +74,9 @@ def main(driver, url, bank, name, signal_number):
     async def run():
         database = Database(driver, url)
         async with database.stack:
-            process = await database.process(pool_size=1, claim_timeout=3)
+            # Only a frozen worker should lose its claim. On a busy machine, one that is to die can stall too.
+            claim_timeout = 3 if signal_number == signal.SIGSTOP else 60
+            process = await database.process(pool_size=1, claim_timeout=claim_timeout)
             Transaction.commit = commit_between_boundaries
             await define_payout(process, bank, 0.2, boundary)(key=name, payload=name)
 
