@@ -186,15 +186,22 @@ class ThreadedRunner(AsyncRunner):
         self._threads = ThreadPoolExecutor(threads, thread_name_prefix="onceward")
 
     async def io(self, operation: Operation[T]) -> T:
-        context = contextvars.copy_context()
-        running = asyncio.wrap_future(self._threads.submit(lambda: context.run(run_sync, operation)))
+        loop = asyncio.get_running_loop()
+        woken = loop.create_future()
+
+        def wake() -> None:
+            if not woken.done():
+                woken.set_result(None)
+
+        running = self._threads.submit(contextvars.copy_context().run, run_sync, operation)
+        running.add_done_callback(lambda _: loop.call_soon_threadsafe(wake))
         cancelled = None
         # A thread cannot be interrupted, and nothing else may use its connection until it is done.
         while not running.done():
             try:
-                await asyncio.wait([running])
+                await woken
             except asyncio.CancelledError as error:
-                cancelled = error
+                cancelled, woken = error, loop.create_future()
         if cancelled:
             raise cancelled from running.exception()
         return running.result()

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property
-from inspect import isawaitable
+from types import CoroutineType
 from typing import Any
 
 import psycopg
@@ -32,7 +32,7 @@ _URL_DEFAULTS = {
 
 
 async def _done(result: Any) -> Any:
-    return await result if isawaitable(result) else result
+    return await result if type(result) is CoroutineType else result
 
 
 class PsycopgLink(Link):

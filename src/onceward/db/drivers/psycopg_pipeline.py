@@ -1,7 +1,7 @@
 """Sends several statements to PostgreSQL in one round trip, without the cost of psycopg's cursors."""
 
 from collections.abc import Generator, Sequence
-from inspect import isawaitable
+from types import CoroutineType
 from typing import Any
 
 from psycopg import errors, generators
@@ -28,8 +28,8 @@ class Pipeline:
     async def run(self, raw: Any, statements: Sequence[Statement]) -> list[Any]:
         """Gives libpq's result for each. After an error, which it raises, the server skips the rest."""
         try:
-            waiting = raw.wait(self._converse(raw.pgconn, statements, raw.info.encoding))
-            results: list[Any] = await waiting if isawaitable(waiting) else waiting
+            waiting = raw.wait(self._converse(raw.pgconn, statements, raw.pgconn._encoding))
+            results: list[Any] = await waiting if type(waiting) is CoroutineType else waiting
         except BaseException:
             raw.pgconn.finish()  # in mid-conversation, nothing else can use it
             raise

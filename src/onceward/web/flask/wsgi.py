@@ -10,7 +10,7 @@ from functools import cached_property
 from io import BytesIO
 from typing import Any
 
-from flask import Flask, Request, Response
+from flask import Flask, Request, Response, current_app, has_app_context
 from werkzeug.exceptions import ClientDisconnected, HTTPException
 from werkzeug.http import HTTP_STATUS_CODES
 from werkzeug.wsgi import ClosingIterator, get_input_stream
@@ -93,6 +93,7 @@ class ProtectedViews:
 
     def __init__(self, decorator: Decorator, app: Flask, binding: Binding) -> None:
         self._decorator, self._app, self._binding, self._inner = decorator, app, binding, app.wsgi_app
+        self._fixed_endpoints: dict[tuple[str, str], Any] = {}
 
     @cached_property
     def _views(self) -> tuple[tuple[str, ...], dict[tuple[str, str], Protection]]:
@@ -124,11 +125,17 @@ class ProtectedViews:
             return self._render(error, environ)(environ, start_response)
 
     def _endpoint(self, request: Request) -> Any:
+        app, target = self._app, (request.method, request.path)
+        if target in self._fixed_endpoints:
+            return self._fixed_endpoints[target]
         try:
-            urls = self._app.create_url_adapter(request)
-            return urls and urls.match()[0]
+            urls: Any = app.create_url_adapter(request)
+            rule, _ = urls.match(return_rule=True)
         except HTTPException:
             return None
+        if not (rule.arguments or app.url_map.host_matching or app.subdomain_matching):
+            self._fixed_endpoints[target] = rule.endpoint
+        return rule.endpoint
 
     def _serve(
         self, protection: Protection, request: Request, start_response: StartResponse
@@ -137,6 +144,7 @@ class ProtectedViews:
         body = _read_body(request, guarded.route)
         line = str(hash((environ.get("HTTP_AUTHORIZATION"), environ.get("HTTP_COOKIE"))))
         exchange = LateExchange(guarded, _claim(request, guarded.route, body), line)
+        _end_outer_session(self._app)
         pristine = dict(environ)
         try:
             while (replayed := run_sync(exchange.replay())) is None:
@@ -189,6 +197,12 @@ class ProtectedViews:
                 return app.finalize_request(app.handle_user_exception(error), from_error_handler=True)
             except Exception as unhandled:
                 return app.handle_exception(unhandled)
+
+
+def _end_outer_session(app: Flask) -> None:
+    """A test that keeps an application context open shares its `db.session`, which may hold a connection."""
+    if has_app_context() and current_app == app and (db := app.extensions.get("sqlalchemy")):
+        db.session.commit()
 
 
 def _read_body(request: Request, route: Route) -> bytes:
