@@ -426,8 +426,9 @@ def test_an_external_effect_that_failed_is_never_run_again_blindly(intent, failu
 
 
 def test_an_external_handlers_unmet_precondition_is_its_answer(intent):
-    for _ in range(2):
-        assert_problem(intent.send("edit=etag", "/external"), 428, "precondition-required")
+    first = intent.send("edit=etag", "/external")
+    assert_problem(first, 428, "precondition-required")
+    assert_replays(intent.send(path="/external"), first)
     assert intent.runs == 1
 
 
