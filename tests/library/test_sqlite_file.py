@@ -1,10 +1,12 @@
-"""After a clean stop, the SQLite file can be copied or moved by itself."""
+"""The file that a SQLite URL names. After a clean stop, it can be copied or moved by itself."""
 
 import contextlib
 import shutil
 import sqlite3
 
-from onceward import AsyncOnceward, Onceward
+import pytest
+
+from onceward import AsyncOnceward, Onceward, SetupError
 
 KEY = {"scope": "alice", "operation": "pay", "key": "k"}
 
@@ -29,3 +31,8 @@ async def test_so_does_closing_an_async_one(sqlite_url):
         await once.run(lambda conn: None, **KEY)
         assert await once.look_up(**KEY)
     assert keys_in_a_copy(sqlite_url) == [("k",)]
+
+
+def test_options_do_not_become_part_of_its_name(sqlite_url):
+    with pytest.raises(SetupError, match="no options"):
+        Onceward(f"{sqlite_url}?timeout=5")

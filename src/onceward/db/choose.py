@@ -53,6 +53,8 @@ def _from_url(url: str, settings: Settings, asynchronous: bool) -> Driver:
 
         if not rest.startswith("/") or rest in ("/", "/:memory:"):
             raise SetupError("A SQLite URL names a file: sqlite:///relative.db or sqlite:////absolute.db.")
+        if "?" in rest:  # it would become part of the name of a new, empty file
+            raise SetupError("A SQLite URL takes no options. Remove the ? and what follows it.")
         return SqliteDriver(rest[1:], settings.pool_size, asynchronous=asynchronous)
     if scheme in ("postgresql", "postgres", "postgresql+asyncpg", "postgresql+psycopg"):
         return _postgres(f"postgresql://{rest}", scheme.partition("+")[2], settings, asynchronous)
