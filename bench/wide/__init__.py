@@ -1,0 +1,1 @@
+"""Every feature beside a control, or at ten times its size: `python -m bench.wide`."""
