@@ -77,7 +77,7 @@ class TransferServer:
     def processes(self) -> list[psutil.Process]:
         return self._process.family()
 
-    def measure(self, load: str, seconds: int) -> Sample | None:
+    def measure(self, load: str, seconds: int, *, connections: int | None = None) -> Sample | None:
         if load == "replay" and not self._replays:
             return None
         pairs = _account_pairs(self._settings.accounts, hot=load == "hot")
@@ -89,7 +89,7 @@ class TransferServer:
             headers=self._headers,
             first_serial=self._replayed_serials.start if load == "replay" else self._next_serial,
             cycle=len(self._replayed_serials) if load == "replay" else 0,
-            connections=1 if load == "one-connection" else self._settings.connections,
+            connections=1 if load == "one-connection" else connections or self._settings.connections,
             seconds=seconds,
         )
         serials = self._replayed_serials if load == "replay" else self._take_serials(run.sent, pairs)

@@ -13,14 +13,14 @@ def test_scopes_take_turns():
     queue = FairQueue(10)
     for entry in ["a1", "a2", "a3", "b1", "c1", "b2"]:
         assert queue.push(entry[0], entry) is None
-    assert [queue.pop() for _ in range(6)] == ["a1", "b1", "c1", "a2", "b2", "a3"]
+    assert queue.take(6) == ["a1", "b1", "c1", "a2", "b2", "a3"]
 
 
 def test_a_full_queue_refuses_the_scope_that_filled_it():
     queue = FairQueue(3)
     assert [queue.push("flood", number) for number in range(5)] == [None, None, None, 3, 4]
     assert queue.push("quiet", "welcome") == 2
-    assert [queue.pop() for _ in range(queue.size)] == [0, "welcome", 1]
+    assert queue.take(9) == [0, "welcome", 1]
 
 
 async def test_a_waiter_that_leaves_gives_up_no_place():
@@ -30,7 +30,7 @@ async def test_a_waiter_that_leaves_gives_up_no_place():
     await asyncio.sleep(0)
     early.cancel()
     await asyncio.sleep(0)
-    gate.leave()
+    gate.leave("a")
     late.cancel()  # admitted, but not yet woken
     await asyncio.wait_for(patient, 30)
     assert early.cancelled() and late.cancelled()

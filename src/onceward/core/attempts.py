@@ -318,7 +318,7 @@ class Attempts:
                 await self.runner.io(link.discard())
         finally:
             if gate:
-                gate.leave()
+                gate.leave(self._scope)
 
     async def _release(self) -> None:
         link, self._link = self._link, None
@@ -330,7 +330,7 @@ class Attempts:
     def _leave_gate(self) -> None:
         gate, self._gate = self._gate, None
         if gate:
-            gate.leave()
+            gate.leave(self._scope)
 
 
 async def _roll_back(link: Link, held: bool) -> None:

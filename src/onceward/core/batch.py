@@ -111,13 +111,16 @@ def for_entry(error: Exception, claim: Claim | None) -> Exception:
 
 
 async def attempt_batch(
-    store: Store, runner: Runner, work: BatchWork, entries: list[Entry], *, hurried: bool
+    store: Store, runner: Runner, work: BatchWork, entries: list[Entry], *, hurried: bool, line: str = ""
 ) -> list[Result]:
-    """One commit for all the entries, or an error and no commit. It never waits for a key."""
+    """One commit for all the entries, or an error and no commit. It never waits for a key.
+
+    It queues for a connection in `line`, or else as the first entry's scope.
+    """
     mode = store.mode
     if hurried:
         mode = mode._replace(lock_timeout_ms=min(mode.lock_timeout_ms, _BATCH_LOCK_TIMEOUT_MS))
-    attempts = Attempts(store, runner, check_name("scope", entries[0][0].scope), mode)
+    attempts = Attempts(store, runner, line or check_name("scope", entries[0][0].scope), mode)
     batch = _Batch(store, entries)
     try:
         while not await batch.attempt(attempts, work):

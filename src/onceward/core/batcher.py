@@ -2,11 +2,12 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from onceward.core import protocol
-from onceward.core.attempts import Attempts
+from onceward.core.attempts import Attempts, Contended
 from onceward.core.batch import (
     BatchWork,
     Entry,
@@ -26,13 +27,15 @@ from onceward.core.runner import Runner, Signal
 from onceward.core.store import Store
 from onceward.core.transaction import current
 
+_SHARED = "\nshared"  # the name of a lane and of its line for a connection, which no scope can have
+
 
 class _Waiter:
-    __slots__ = ("entry", "result", "scope", "settled", "signal", "taken")
+    __slots__ = ("entry", "left", "result", "scope", "settled", "signal", "stalled", "taken")
 
     def __init__(self, scope: str, entry: Entry, signal: Signal) -> None:
         self.scope, self.entry, self.signal = scope, entry, signal
-        self.taken = self.settled = False
+        self.taken = self.settled = self.left = self.stalled = False
         self.result: Result | None = None  # None, once settled, means "run by yourself"
 
     def settle(self, result: Result | None) -> None:
@@ -41,7 +44,11 @@ class _Waiter:
 
 
 class Gatherer:
-    """One batch runs at a time, and the next gathers meanwhile. Whatever would stall it leaves it."""
+    """One batch runs at a time, and the next gathers meanwhile. Whatever would stall it leaves it.
+
+    The items of a batch that met a locked row run alone. Until they are done, their scopes' later items are
+    batched in lanes of their own, so a scope that keeps asking for that row holds up the others only once.
+    """
 
     def __init__(
         self, store: Store, runner: Runner, work: BatchWork, max_items: int, timeout_s: float
@@ -49,16 +56,22 @@ class Gatherer:
         self._store, self._runner, self._work = store, runner, work
         self._max_items, self._timeout_s = max_items, timeout_s
         self._waiting: FairQueue[_Waiter] = FairQueue(store.settings.max_queue)
-        self._running = False
+        self._running: set[str] = set()  # lanes
+        self._stalled: Counter[str] = Counter()  # by scope
         self._lock = threading.Lock()
 
     async def submit(self, item: Item) -> Outcome[Any]:
         deadline_s = time.monotonic() + self._timeout_s
         scope, entry = check_name("scope", item.scope), (item, claim_for(self._store, item))
         nested = current(self._store.driver.source) is not None
-        result = None if nested else await self._wait_for_batch(_Waiter(scope, entry, self._runner.signal()))
-        if result is None or isinstance(result, InFlight):
-            return await self._run_alone(scope, entry, deadline_s - time.monotonic())
+        waiter = _Waiter(scope, entry, self._runner.signal())
+        try:
+            result = None if nested else await self._wait_for_batch(waiter)
+            if result is None or isinstance(result, InFlight):
+                return await self._run_alone(scope, entry, deadline_s - time.monotonic())
+        finally:
+            if waiter.stalled:
+                self._unstall(scope)
         if isinstance(result, Exception):
             raise result
         return result
@@ -68,9 +81,7 @@ class Gatherer:
             if refused := self._waiting.push(waiter.scope, waiter):
                 refused.settle(overloaded())
                 self._store.counts["overloads"] += 1
-            idle, self._running = not self._running, True
-        if idle:
-            self._runner.spawn(self._run_batches())
+        self._start_lane_of(waiter.scope)
         gathered = self._store.flights.gathered
         if claim := waiter.entry[1]:
             gathered[waiter] = claim.identity
@@ -79,39 +90,70 @@ class Gatherer:
         finally:
             gathered.pop(waiter, None)
             with self._lock:
+                waiter.left = True
                 if not waiter.taken:
                     self._waiting.remove(waiter.scope, waiter)
         if waiter.settled:
             return waiter.result
         return _too_slow(waiter.entry) if waiter.taken else overloaded()
 
-    async def _run_batches(self) -> None:
+    def _start_lane_of(self, scope: str) -> None:
+        with self._lock:
+            lane = scope if scope in self._stalled else _SHARED
+            if lane in self._running or scope not in self._waiting:
+                return
+            self._running.add(lane)
+        self._runner.spawn(self._run_batches(lane))
+
+    def _stall(self, waiters: list[_Waiter]) -> None:
+        with self._lock:
+            for waiter in waiters:
+                if not waiter.left:
+                    waiter.stalled = True
+                    self._stalled[waiter.scope] += 1
+        for scope in {waiter.scope for waiter in waiters}:
+            self._start_lane_of(scope)
+
+    def _unstall(self, scope: str) -> None:
+        with self._lock:
+            self._stalled[scope] -= 1
+            if not self._stalled[scope]:
+                del self._stalled[scope]
+        self._start_lane_of(scope)
+
+    async def _run_batches(self, lane: str) -> None:
         try:
-            while waiters := self._take():
-                for waiter, result in zip(waiters, await self._run(waiters), strict=True):
+            while waiters := self._take(lane):
+                for waiter, result in zip(waiters, await self._run(waiters, lane), strict=True):
                     waiter.settle(result)
         except BaseException:
-            self._running = False
+            self._running.discard(lane)
             raise
 
-    def _take(self) -> list[_Waiter]:
+    def _take(self, lane: str) -> list[_Waiter]:
         with self._lock:
-            waiters = [self._waiting.pop() for _ in range(min(self._waiting.size, self._max_items))]
+            if lane == _SHARED:
+                waiters = self._waiting.take(self._max_items, passing_over=self._stalled)
+            else:
+                waiters = self._waiting.take_from(lane, self._max_items) if lane in self._stalled else []
             for waiter in waiters:
                 waiter.taken = True
-            self._running = bool(waiters)
+            if not waiters:
+                self._running.remove(lane)
         return waiters
 
-    async def _run(self, waiters: list[_Waiter]) -> Sequence[Result | None]:
-        entries = [waiter.entry for waiter in waiters]
+    async def _run(self, waiters: list[_Waiter], lane: str) -> Sequence[Result | None]:
+        store, runner, entries = self._store, self._runner, [waiter.entry for waiter in waiters]
         try:
-            async with self._runner.limit(self._timeout_s):
-                return await attempt_batch(self._store, self._runner, self._work, entries, hurried=True)
+            async with runner.limit(self._timeout_s):
+                return await attempt_batch(store, runner, self._work, entries, hurried=True, line=lane)
         except TimeoutError:
             return [_too_slow(entry) for entry in entries]
         except Exception as error:
             if fails_everyone(error):
                 return [for_entry(error, claim) for _, claim in entries]
+            if isinstance(error, Contended):
+                self._stall(waiters)
             return [None] * len(entries)
 
     async def _run_alone(self, scope: str, entry: Entry, left_s: float) -> Outcome[Any]:

@@ -1,29 +1,45 @@
 """The keys in flight in this process, so that many copies of one key need only one connection."""
 
+import sys
 import threading
 import time
+from collections import Counter
 
+from onceward.core.gate import FairQueue, overloaded
 from onceward.core.records import Identity, Record
 from onceward.core.runner import Runner, Signal
 
 _REMEMBERED_KEYS = 1 << 15
+_REFUSED = Record("busy")  # told apart by identity
 
 
 class Flight:
-    __slots__ = ("busy_until_s", "followers", "record")
+    __slots__ = ("busy_until_s",)
 
     def __init__(self) -> None:
         # The leader holds the key, or saw another process hold it. Later, it may have lost its claim.
         self.busy_until_s = 0.0
-        self.followers: set[Signal] = set()
+
+
+class _Follower:
+    __slots__ = ("record", "signal", "waiting")
+
+    def __init__(self, signal: Signal) -> None:
+        self.signal, self.waiting = signal, True
         self.record: Record | None = None
+
+    def wake(self, record: Record | None) -> None:
+        self.record, self.waiting = record, False
+        self.signal.set()
 
 
 class Flights:
     """An optimisation only: the database has the last word on every key."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_followers: int, counts: Counter[str]) -> None:
         self._flights: dict[Identity, Flight] = {}
+        self._followers: FairQueue[_Follower] = FairQueue(max_followers)
+        self._counts = counts
         self.gathered: dict[object, Identity] = {}  # what waits for a batch, or is in one
         self._lock = threading.Lock()
         self._completed = [0] * _REMEMBERED_KEYS  # hashes; a later key may take an earlier one's place
@@ -46,25 +62,43 @@ class Flights:
         return flight if self._flights.setdefault(identity, flight) is flight else None
 
     async def follow(self, runner: Runner, identity: Identity, timeout_s: float) -> Record | None:
-        """Wait for the leader. Gives the committed record that it made or found, if any."""
-        signal = runner.signal()
+        """Wait for the leader. Gives the committed record that it made or found; given None, try to `lead`.
+
+        When too many wait, the key with most copies loses one to Unavailable.
+        """
+        follower = _Follower(runner.signal())
         with self._lock:
-            if (flight := self._flights.get(identity)) is None:
+            if identity not in self._flights:
                 return None
-            flight.followers.add(signal)
+            if refused := self._followers.push(identity, follower):
+                refused.wake(_REFUSED)
         try:
-            await signal.wait(timeout_s)
-        finally:
+            await follower.signal.wait(timeout_s)
+        except BaseException:
             with self._lock:
-                flight.followers.discard(signal)
-        return flight.record
+                if follower.waiting:
+                    self._followers.remove(identity, follower)
+                elif follower.record is None:
+                    self._wake(identity, None)  # its turn to lead passes on
+            raise
+        with self._lock:
+            if follower.waiting:
+                self._followers.remove(identity, follower)
+        if follower.record is _REFUSED:
+            self._counts["overloads"] += 1
+            raise overloaded()
+        return follower.record
 
     def land(self, identity: Identity, record: Record | None) -> None:
         with self._lock:
-            flight = self._flights.pop(identity)
-            flight.record = record
+            del self._flights[identity]
             if record:
                 mark = hash(identity)
                 self._completed[mark % _REMEMBERED_KEYS] = mark
-            for signal in flight.followers:
-                signal.set()
+            if self._followers.size:
+                self._wake(identity, record)
+
+    def _wake(self, identity: Identity, record: Record | None) -> None:
+        """Without a record only one can go on. Waking all would take time in the square of their number."""
+        for follower in self._followers.take_from(identity, sys.maxsize if record else 1):
+            follower.wake(record)

@@ -3,6 +3,8 @@
 import threading
 import time
 from collections import OrderedDict, deque
+from collections.abc import Container, Hashable, Iterator
+from itertools import islice
 from typing import Generic, TypeVar
 
 from onceward.core.errors import Unavailable
@@ -10,54 +12,74 @@ from onceward.core.runner import Runner, Signal
 
 T = TypeVar("T")
 
+_LEAST_PLACES_TO_RESERVE_ONE = 5
+
 
 def overloaded() -> Unavailable:
     return Unavailable("Too many requests are waiting for the database. Retry under the same key.")
 
 
 class FairQueue(Generic[T]):
-    """First in, first out within a scope, and round robin between scopes. Not thread-safe."""
+    """First in, first out within a line, and round robin between lines. Not thread-safe."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._lines: OrderedDict[str, deque[T]] = OrderedDict()
-        self._longest = ""
+        self._lines: OrderedDict[Hashable, deque[T]] = OrderedDict()
+        self._longest: Hashable = ""
         self.size = 0
 
-    def push(self, scope: str, entry: T) -> T | None:
+    def __contains__(self, name: Hashable) -> bool:
+        return name in self._lines
+
+    def __iter__(self) -> Iterator[Hashable]:
+        """The names of the lines, in the order of their turns."""
+        return iter(self._lines)
+
+    def push(self, name: Hashable, entry: T) -> T | None:
         """Returns the entry that lost its place, if the queue was full: the last of the longest line."""
-        line = self._lines.get(scope)
+        line = self._lines.get(name)
         if line is None:
-            line = self._lines[scope] = deque()
+            line = self._lines[name] = deque()
         line.append(entry)
         self.size += 1
         # Tracked as lines grow, not searched for: refusals must stay cheap under overload.
         if len(line) >= len(self._lines.get(self._longest, ())):
-            self._longest = scope
+            self._longest = name
         if self.size <= self._capacity:
             return None
         refused = self._lines[self._longest].pop()
         self._shrank(self._longest)
         return refused
 
-    def pop(self) -> T:
-        scope = next(iter(self._lines))
-        self._lines.move_to_end(scope)
-        entry = self._lines[scope].popleft()
-        self._shrank(scope)
+    def pop(self, name: Hashable) -> T:
+        self._lines.move_to_end(name)
+        entry = self._lines[name].popleft()
+        self._shrank(name)
         return entry
 
-    def entries(self) -> list[tuple[str, T]]:
-        return [(scope, entry) for scope, line in self._lines.items() for entry in line]
+    def take(self, most: int, passing_over: Container[Hashable] = ()) -> list[T]:
+        taken: list[T] = []
+        turns = deque(islice((name for name in self._lines if name not in passing_over), most))
+        while turns and len(taken) < most:
+            taken.append(self.pop(name := turns.popleft()))
+            if name in self._lines:
+                turns.append(name)
+        return taken
 
-    def remove(self, scope: str, entry: T) -> None:
-        self._lines[scope].remove(entry)
-        self._shrank(scope)
+    def take_from(self, name: Hashable, most: int) -> list[T]:
+        return [self.pop(name) for _ in range(min(len(self._lines.get(name, ())), most))]
 
-    def _shrank(self, scope: str) -> None:
+    def entries(self) -> list[tuple[Hashable, T]]:
+        return [(name, entry) for name, line in self._lines.items() for entry in line]
+
+    def remove(self, name: Hashable, entry: T) -> None:
+        self._lines[name].remove(entry)
+        self._shrank(name)
+
+    def _shrank(self, name: Hashable) -> None:
         self.size -= 1
-        if not self._lines[scope]:
-            del self._lines[scope]
+        if not self._lines[name]:
+            del self._lines[name]
 
 
 class _Ticket:
@@ -74,18 +96,23 @@ class _Ticket:
 
 
 class Gate:
-    """Admits no more transactions than there are connections, before any of them takes a thread."""
+    """Admits no more transactions than there are connections, before any of them takes a thread.
+
+    Taking turns is not enough, because a scope that waits on a locked row keeps each place that it gets. So a
+    free place goes to the scope that has fewest, and the last of five or more only to a scope that has none.
+    """
 
     def __init__(self, places: int, max_queue: int, timeout_s: float) -> None:
         self._free = places
+        self._reserved = int(places >= _LEAST_PLACES_TO_RESERVE_ONE)
+        self._held: dict[Hashable, int] = {}
         self._timeout_s = timeout_s
         self._waiting: FairQueue[_Ticket] = FairQueue(max_queue)
         self._lock = threading.Lock()
 
     async def enter(self, runner: Runner, scope: str) -> None:
         with self._lock:
-            if self._free:
-                self._free -= 1
+            if self._admit(scope):
                 return
             ticket = _Ticket(runner.signal())
             if refused := self._waiting.push(scope, ticket):
@@ -94,17 +121,32 @@ class Gate:
             await ticket.signal.wait(self._timeout_s)
         except BaseException:
             if self._withdraw(scope, ticket):
-                self.leave()
+                self.leave(scope)
             raise
         if not self._withdraw(scope, ticket):
             raise overloaded()
 
-    def leave(self) -> None:
+    def leave(self, scope: str) -> None:
         with self._lock:
-            if self._waiting.size:
-                self._waiting.pop().decide(True)
-            else:
-                self._free += 1
+            self._free += 1
+            if (held := self._held.pop(scope)) > 1:
+                self._held[scope] = held - 1
+            if self._waiting.size and self._admit(neediest := self._neediest()):
+                self._waiting.pop(neediest).decide(True)
+
+    def _admit(self, scope: Hashable) -> bool:
+        held = self._held.get(scope, 0)
+        if self._free <= (self._reserved if held else 0):
+            return False
+        self._free -= 1
+        self._held[scope] = held + 1
+        return True
+
+    def _neediest(self) -> Hashable:
+        for scope in self._waiting:  # it passes no more scopes than there are places
+            if scope not in self._held:
+                return scope
+        return min(self._waiting, key=self._held.__getitem__)
 
     def turn_away(self, waited_s: float) -> None:
         """Refuse those who have waited that long. In an outage, each would use up a timeout in turn."""
@@ -120,3 +162,30 @@ class Gate:
             if ticket.admitted is None:
                 self._waiting.remove(scope, ticket)
             return bool(ticket.admitted)
+
+
+class Budget:
+    """Bytes that requests hold in memory. A scope may hold as much as is still free, and so at most half."""
+
+    def __init__(self, capacity_bytes: int) -> None:
+        self._free_bytes = capacity_bytes
+        self._held_bytes: dict[str, int] = {}
+        self._lock = threading.Lock()
+
+    def grow(self, scope: str, from_bytes: int, to_bytes: int) -> None:
+        """Raises Unavailable if one request may not hold `to_bytes` in place of `from_bytes`."""
+        more_bytes = to_bytes - from_bytes
+        with self._lock:
+            held_bytes = self._held_bytes.get(scope, 0) + more_bytes
+            # Or a body over half the capacity would be told for ever to retry.
+            alone = held_bytes == to_bytes and len(self._held_bytes) == bool(from_bytes)
+            if held_bytes > self._free_bytes - more_bytes and not alone:
+                raise Unavailable("Too many large requests are in progress. Retry under the same key.")
+            self._held_bytes[scope] = held_bytes
+            self._free_bytes -= more_bytes
+
+    def release(self, scope: str, size_bytes: int) -> None:
+        with self._lock:
+            self._free_bytes += size_bytes
+            if left_bytes := self._held_bytes.pop(scope) - size_bytes:
+                self._held_bytes[scope] = left_bytes

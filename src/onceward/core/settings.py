@@ -20,6 +20,7 @@ class Options(TypedDict, total=False):
     lock_timeout: Duration
     queue_timeout: Duration
     max_queue: int
+    max_held_bytes: int
     max_attempts: int
     max_result_bytes: int
     pool_size: int
@@ -64,6 +65,7 @@ class Settings:
     lock_timeout_ms: int
     queue_timeout_s: float
     max_queue: int
+    max_held_bytes: int
     max_attempts: int
     max_result_bytes: int
     pool_size: int
@@ -86,6 +88,7 @@ class Settings:
             lock_timeout_ms=_timeout_ms("lock_timeout", options.get("lock_timeout", 5)),
             queue_timeout_s=seconds("queue_timeout", options.get("queue_timeout", 20)),
             max_queue=count("max_queue", options.get("max_queue", 2048)),
+            max_held_bytes=count("max_held_bytes", options.get("max_held_bytes", 256 << 20)),
             max_attempts=count("max_attempts", options.get("max_attempts", 10)),
             max_result_bytes=count("max_result_bytes", options.get("max_result_bytes", 1 << 20)),
             pool_size=count("pool_size", options.get("pool_size", 10)),

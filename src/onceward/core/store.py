@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from onceward.core.flights import Flights
-from onceward.core.gate import Gate
+from onceward.core.gate import Budget, Gate
 from onceward.core.ports import Driver, Fault, Mode
 from onceward.core.runner import ASYNC, SYNC, Runner, ThreadedRunner
 from onceward.core.settings import Settings
@@ -25,8 +25,9 @@ class Store:
         self.runner = runner
         self.mode = Mode(settings.isolation, settings.claim_timeout_ms, settings.lock_timeout_ms)
         self.handler_mode = self.mode._replace(savepoint=True)
-        self.flights = Flights()
         self.counts: Counter[str] = Counter()
+        self.flights = Flights(settings.max_queue, self.counts)
+        self.bodies = Budget(settings.max_held_bytes)
         self.start_trace: Callable[[], Trace] | None = None
         self.write_gate = self._gate(driver.writers)
         self.read_gate = self.write_gate if driver.readers is None else self._gate(driver.readers)

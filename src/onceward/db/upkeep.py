@@ -90,7 +90,7 @@ async def bare_transaction(
         await link.release()
         return value
     finally:
-        gate.leave()
+        gate.leave("")
 
 
 def _explain(error: Exception, fault: Fault | None) -> None:

@@ -25,6 +25,7 @@ class App:
         self._service = Service(settings, tally)
         self._deadline_s = settings.deadline_s
         self._quiet_until_s = 0.0
+        self._large: set[Request] = set()
         self._by_path: dict[str, dict[str, Route]] = {}
         self._by_collection: dict[str, dict[str, Route]] = {}  # paths with a parameter
         for route in ROUTES:
@@ -63,7 +64,7 @@ class App:
             allowed = ", ".join(sorted(methods))
             refusal = MethodNotAllowed(f"This path takes {allowed}.")
             return with_headers(problem_answer(refusal), ("allow", allowed))
-        request = Request(scope, receive, tail)
+        request = Request(scope, receive, tail, self._large)
         try:
             async with asyncio.timeout(self._deadline_s):
                 return await route.handler(self._service, request)
@@ -76,6 +77,8 @@ class App:
                 "The database took too long, so a change may or may not have taken effect. "
                 "Retry under the same key to find out."
             ) from None
+        finally:
+            self._large.discard(request)
 
     def _with_parameter(self, raw_path: bytes) -> tuple[dict[str, Route], str]:
         try:

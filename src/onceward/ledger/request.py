@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, TypeVar
 
-from onceward import RequestTooLarge
+from onceward import RequestTooLarge, Unavailable
 from onceward.ledger.inputs import Reader, as_read
 from onceward.ledger.models import Input
 from onceward.ledger.problems import Unauthorized
@@ -16,16 +16,21 @@ Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
+# Only padding makes a valid body larger than this, so few places are kept for those that are.
+_SMALL_BODY_BYTES = 16 << 10
+_MAX_LARGE_BODIES = 32
+
 
 class ClientGone(Exception):
     """The client left before its request was whole."""
 
 
 class Request:
-    __slots__ = ("_headers", "_receive", "_scope", "receiving", "tail")
+    __slots__ = ("_headers", "_large", "_receive", "_scope", "receiving", "tail")
 
-    def __init__(self, scope: Message, receive: Receive, tail: str) -> None:
-        self._scope, self._receive = scope, receive
+    def __init__(self, scope: Message, receive: Receive, tail: str, large: "set[Request]") -> None:
+        """`large` has the worker's requests that hold a large body. The caller takes this one out again."""
+        self._scope, self._receive, self._large = scope, receive, large
         self.tail = tail  # the path's parameter
         self.receiving = False
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
@@ -72,6 +77,10 @@ class Request:
             if len(body) > MAX_BODY_BYTES:
                 self.receiving = False
                 raise _too_large()
+            if len(body) > _SMALL_BODY_BYTES:
+                self._large.add(self)
+                if len(self._large) > _MAX_LARGE_BODIES:
+                    raise Unavailable("Too many large requests are in progress. Retry under the same key.")
             self.receiving = message.get("more_body", False)
         return bytes(body)
 

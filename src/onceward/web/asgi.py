@@ -51,10 +51,10 @@ class IdempotencyMiddleware:
                     self.app, partial(check_tables, self._store), scope, receive, send
                 )
             return await self.app(scope, receive, send)
-        call = ProtectedCall(self._route, scope, receive, send)
+        call = ProtectedCall(self._store, self._route, scope, receive, send)
         try:
             caller = check_name("scope", await ASYNC.call(self._caller, scope))
-            claim = await call.read(caller)
+            claim = await call.read(caller, caller)
             exchange = open_exchange(self._store, self._store.loop_runner, self._route, caller, claim)
             if replayed := await call.run(self.app, exchange):
                 if self._route.authorize_replay:
@@ -66,3 +66,5 @@ class IdempotencyMiddleware:
             if call.answered:
                 raise
             await send_answer(send, report(error))
+        finally:
+            call.close()

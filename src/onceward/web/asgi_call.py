@@ -5,10 +5,11 @@ import sys
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
-from onceward.core.errors import OncewardError, SetupError
+from onceward.core.errors import OncewardError, SetupError, Unavailable
 from onceward.core.http import Exchange, Route, stream_refused
 from onceward.core.records import Answer, Claim
-from onceward.core.store import causes
+from onceward.core.runner import ASYNC
+from onceward.core.store import Store, causes
 from onceward.core.transaction import CURRENT
 from onceward.web.late import LateExchange, is_undone
 
@@ -19,6 +20,9 @@ Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 _FINGERPRINT_ON_LOOP_BYTES = 32 << 10
+# The queues bound how many of these wait, and a server buffers as much for any connection.
+_SMALL_BODY_BYTES = 32 << 10
+_SILENT_UPLOAD_S = 60
 
 
 class ClientGone(Exception):
@@ -32,12 +36,15 @@ class _Unwind(BaseException):
 class ProtectedCall:
     """Runs an ASGI application inside an exchange, and holds its answer back until that is settled."""
 
-    def __init__(self, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
-        self._route, self._scope, self._receive, self._send = route, scope, receive, send
+    def __init__(self, store: Store, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
+        self._store, self._route, self._scope, self._receive, self._send = store, route, scope, receive, send
         self.body = b""
         self.answered = False
+        self._held_bytes = 0
 
-    async def read(self, caller: str) -> Claim | None:
+    async def read(self, caller: str, line: str) -> Claim | None:
+        """Equal `line`s share an allowance for large bodies. Always `close` afterwards."""
+        self._line = line
         route, scope = self._route, self._scope
         keys, content_type, length = [], "", b""
         for name, value in scope["headers"]:
@@ -49,11 +56,46 @@ class ProtectedCall:
                 length = value
         if length.isdigit():
             route.check_body_size(int(length[:20]))
-        self.body = body = await read_body(self._receive, route.check_body_size)
+        self.body = body = await self._read_body()
         request = caller, route.key(keys), scope["method"], scope["path"], scope["query_string"], content_type
         if len(body) > _FINGERPRINT_ON_LOOP_BYTES:
             return await asyncio.to_thread(route.claim, *request, body)
         return route.claim(*request, body)
+
+    async def _read_body(self) -> bytes:
+        chunks, size_bytes = [], 0
+        while True:
+            message = await (self._receive_soon() if self._held_bytes else self._receive())
+            if message["type"] != "http.request":
+                raise ClientGone
+            chunks.append(message.get("body", b""))
+            size_bytes += len(chunks[-1])
+            self._route.check_body_size(size_bytes)
+            if size_bytes > _SMALL_BODY_BYTES:
+                self._hold(size_bytes)
+            if not message.get("more_body", False):
+                return b"".join(chunks)
+
+    async def _receive_soon(self) -> Message:
+        """A client that vanished in mid-upload must not keep its allowance."""
+        try:
+            async with ASYNC.limit(_SILENT_UPLOAD_S):
+                return await self._receive()
+        except TimeoutError:
+            raise Unavailable("The body stopped coming. Nothing changed; send it again.") from None
+
+    def _hold(self, size_bytes: int) -> None:
+        try:
+            self._store.bodies.grow(self._line, self._held_bytes, size_bytes)
+        except Unavailable:
+            self._store.counts["overloads"] += 1
+            raise
+        self._held_bytes = size_bytes
+
+    def close(self) -> None:
+        if self._held_bytes:
+            self._store.bodies.release(self._line, self._held_bytes)
+            self._held_bytes = 0
 
     async def run(self, app: App, exchange: Exchange | LateExchange) -> Answer | None:
         """Gives the answer to replay, or None when the application's own was sent."""
@@ -154,19 +196,6 @@ class ProtectedCall:
         self.answered = True
         await self._send(self._start)
         await self._send({"type": "http.response.body", "body": b"".join(self._chunks)})
-
-
-async def read_body(receive: Receive, check_size: Callable[[int], None]) -> bytes:
-    chunks, size_bytes = [], 0
-    while True:
-        message = await receive()
-        if message["type"] != "http.request":
-            raise ClientGone
-        chunks.append(message.get("body", b""))
-        size_bytes += len(chunks[-1])
-        check_size(size_bytes)
-        if not message.get("more_body", False):
-            return b"".join(chunks)
 
 
 async def send_answer(send: Send, answer: Answer) -> None:

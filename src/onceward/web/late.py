@@ -69,6 +69,25 @@ class _NotBegun(Transaction):
         raise HandlerSkipped
 
 
+class _LateTurn(Turn):
+    """What authentication committed, such as a time of last use, is kept without pinning a refusal."""
+
+    refused = False
+    _earlier_hooks: int | None = None  # None if authentication kept nothing
+
+    def identified(self) -> None:
+        transaction = self.transaction
+        self._earlier_hooks = len(transaction.hooks) if transaction.kept else None
+        transaction.kept = False
+
+    async def abandon(self, error: Exception | None) -> bool:
+        refused, hooks, self.refused, self._earlier_hooks = self.refused, self._earlier_hooks, False, None
+        if error or not refused or hooks is None or self.transaction.fault:
+            return await super().abandon(error)
+        del self.transaction.hooks[hooks:]
+        return not await self._attempts.commit(()) or await self._completed_elsewhere()
+
+
 class Key(Enum):
     UNKNOWN = auto()  # the caller is not identified yet
     HELD = auto()
@@ -136,7 +155,7 @@ class LateExchange:
     async def _begin_keyless(self) -> None:
         route = self._guarded.route
         self._keyless = Attempts(self._store, self._runner, self._line, self._store.handler_mode)
-        self._turn = Turn(self._keyless, None, route.wait_s)
+        self._turn = _LateTurn(self._keyless, None, route.wait_s)
         self._exchange = Exchange(route, self._turn, self._runner, keyed=False)
         await self._exchange.replay()
         self.transaction = self._keyless.transaction
@@ -150,10 +169,16 @@ class LateExchange:
                 self.key, self._verdict, self.likely_status = Key.DECIDED, error, error.status
             finally:
                 self._leave_lobby()
+            if self.key is Key.HELD and (turn := self._late_turn()):
+                turn.identified()
             if self.key is not Key.WANTED and not isinstance(self._verdict, OncewardError):
                 return
         self._skipped = True
         raise HandlerSkipped
+
+    def _late_turn(self) -> _LateTurn | None:
+        holder = self._exchange and self._exchange.holder
+        return holder if isinstance(holder, _LateTurn) else None
 
     async def _identify(self, caller: str) -> None:
         if self._caller is not None:
@@ -238,6 +263,8 @@ class LateExchange:
             return denied
         if self._external and not self.entered:  # nothing was attempted, so only a refusal to record is kept
             handled = answer.status in self._guarded.route.recorded_statuses
+        if turn := self._late_turn():
+            turn.refused = 400 <= answer.status < 500 and answer.status != 412
         return self._exchange is None or await self._exchange.settle(answer, handled=handled)
 
     async def abandon(self, error: Exception | None) -> bool:
@@ -276,4 +303,4 @@ class LateExchange:
     def _leave_lobby(self) -> None:
         if self._in_lobby:
             self._in_lobby = False
-            self._guarded.lobby.leave()
+            self._guarded.lobby.leave(self._line)

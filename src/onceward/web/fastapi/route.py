@@ -1,6 +1,7 @@
 """The part that runs around FastAPI's handling of a protected route."""
 
 import inspect
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,9 @@ from onceward.web.fastapi.order import check_order
 from onceward.web.fastapi.review import Review
 from onceward.web.late import DENIALS, Guarded, HandlerSkipped, LateExchange
 
+# Before authentication, these tell callers apart well enough to take turns.
+_CREDENTIALS = frozenset({b"authorization", b"cookie", b"x-api-key"})
+
 
 class ProtectedRoute:
     """Takes the place of an `APIRoute`'s `handle`. Its errors go to the application's exception handlers."""
@@ -50,22 +54,27 @@ class ProtectedRoute:
             self._order_checked = True
         guarded = self._guarded(scope)
         scope.setdefault("state", {})
-        call = ProtectedCall(guarded.route, scope, receive, send)
+        with closing(ProtectedCall(guarded.store, guarded.route, scope, receive, send)) as call:
+            return await self._serve(guarded, call, scope, receive, send)
+
+    async def _serve(
+        self, guarded: Guarded, call: ProtectedCall, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        line = str(hash(tuple(value for name, value in scope["headers"] if name in _CREDENTIALS)))
         claim: Claim | OncewardError | None
         try:
-            claim = await call.read("")
+            claim = await call.read("", line)
         except ClientGone:
-            return None
+            return
         except (MissingKey, InvalidKey, InvalidRequest) as error:
             claim = error  # authentication comes first
-        credentials = [value for name, value in scope["headers"] if name == b"authorization"]
-        exchange = LateExchange(guarded, claim, str(hash(tuple(credentials))))
+        exchange = LateExchange(guarded, claim, line)
         if answer := await call.run(partial(self._make_pass, exchange, call.body), exchange):
             if (hook := guarded.route.authorize_replay) and REPLAYED in answer.headers:
                 verdict = await run_in_threadpool(hook, Request(scope, body_once(call.body, receive)))
                 check_replay(await verdict if inspect.isawaitable(verdict) else verdict)
             await send_answer(send, answer)
-        return None
+        return
 
     def _guarded(self, scope: Scope) -> Guarded:
         mount = vars(scope["app"]).get("_onceward_mounts", {}).get(self._protection.decorator)
