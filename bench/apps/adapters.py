@@ -1,19 +1,21 @@
 """One transfer in each framework, with the stack in STACK, protected if PROTECTED is set.
 
-Authentication is a constant, or under `-login` a query through the handler's own session.
+The handler sends three statements as text, and authentication is a constant. Under `-login`, authentication is
+a query through the handler's own session. Under `-orm` it is too, and the handler works on mapped objects.
 """
 
 import contextlib
 import os
 from typing import Annotated
 
-from sqlalchemy import create_engine, make_url, text
+from sqlalchemy import BigInteger, create_engine, make_url, text
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from bench.apps.asgi import POOL_SIZE, move_money, pool_options
 
 STACK, PROTECTED = os.environ["STACK"], bool(os.environ["PROTECTED"])
 URL = os.environ["DATABASE_URL"]
-LOGIN = STACK.endswith("-login")
+LOGIN = STACK.endswith(("-login", "-orm"))
 # Onceward leaves one connection of an engine to the rest of the application.
 POOLING = {"pool_size": POOL_SIZE + 1, "max_overflow": 0}
 
@@ -27,13 +29,45 @@ def url_for(driver):
     return make_url(URL).set(drivername=f"postgresql+{driver}")
 
 
-def transfer(session, order):
+class Base(DeclarativeBase):
+    pass
+
+
+class Account(Base):
+    __tablename__ = "accounts"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    balance: Mapped[int] = mapped_column(BigInteger)
+
+
+class Transfer(Base):
+    __tablename__ = "transfers"
+    id: Mapped[int] = mapped_column(BigInteger, primary_key=True)
+    source: Mapped[str]
+    target: Mapped[str]
+    amount: Mapped[int] = mapped_column(BigInteger)
+
+
+def transfer_objects(session, order):
+    source, target = (session.get(Account, order[end], with_for_update=True) for end in ("from", "to"))
+    source.balance -= order["amount"]
+    target.balance += order["amount"]
+    session.add(made := Transfer(source=source.id, target=target.id, amount=order["amount"]))
+    session.flush()
+    answer = {"id": made.id, **order}
+    session.commit()
+    return answer
+
+
+def transfer_text(session, order):
     """Funds are never short in the benchmark."""
     session.execute(DEBIT, order)
     session.execute(CREDIT, order)
     transfer_id = session.scalar(RECORD, order)
     session.commit()
     return {"id": transfer_id, **order}
+
+
+transfer = transfer_objects if STACK.endswith("-orm") else transfer_text
 
 
 def flask_app():

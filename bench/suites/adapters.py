@@ -10,8 +10,12 @@ from bench.transfers import TransferServer, create_books, read_books
 from tests.support.processes import gunicorn, uvicorn
 
 STACKS = (
-    *("fastapi-asyncpg", "fastapi-async", "fastapi-async-login", "fastapi-sync", "fastapi-sync-login"),
-    *("flask", "flask-login"),
+    "fastapi-asyncpg",
+    *(
+        stack + kind
+        for stack in ("fastapi-async", "fastapi-sync", "flask")
+        for kind in ("", "-login", "-orm")
+    ),
 )
 THREADS = 4
 
