@@ -1,13 +1,14 @@
 """/metrics, read by Prometheus's own parser."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from onceward.web import COUNTERS, GAUGES
-from tests.ledger.served import together
+from tests.ledger.served import locked, sql, together
 from tests.support.processes import free_port, wait_until
 
 
@@ -38,6 +39,20 @@ def test_every_signal_is_there(db, serve, tenant):
     assert set(values) == {*COUNTERS, *GAUGES, "database_up"}
     assert (values["database_up"], values["outbox_backlog"]) == (1, 1)
     assert outcomes(server) == (1, 2, 1)
+
+
+def test_a_refused_copy_is_counted_once(postgres_url, serve, tenant):
+    holder, other = (serve("--db", postgres_url, "--wait", "100ms") for _ in range(2))
+    client = tenant(postgres_url, holder.url, A=500, B=200)
+    waiting = (
+        "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock' "
+        "AND query_start < now() - interval '600 ms'"  # by now it has left its batch, and keeps its key
+    )
+    with ThreadPoolExecutor(1) as threads, locked(postgres_url, client, "A"):
+        threads.submit(client.transfer, key="k")
+        wait_until(lambda: sql(postgres_url, waiting))
+        assert client.transfer(key="k", at=other.url).status_code == 409
+    assert scrape(other)["in_flight"] == 1
 
 
 def test_counters_cover_every_worker_and_outlive_them(sqlite_url, serve, tenant):
