@@ -39,7 +39,7 @@ async def _measure(url: str, transfers: int) -> dict[str, tuple[float, int]]:
         contextlib.closing(Tenant(url, server.url, A=10**12, B=0)) as tenant,
         Onceward(url) as once,
     ):
-        _fill(url, transfers)
+        fill_books(url, transfers)
 
         def get(path: str, **parameters: object) -> httpx.Response:
             return tenant.get(path, params=parameters).raise_for_status()
@@ -70,7 +70,7 @@ async def _measure(url: str, transfers: int) -> dict[str, tuple[float, int]]:
         return costs | {"purge": ((await cost(once.purge, 0, warm_up=0)).us, 10)}
 
 
-def _fill(url: str, transfers: int) -> None:
+def fill_books(url: str, transfers: int) -> None:
     """Pairs of accounts pay each other the same amount, so the books are right with no balance."""
     accounts = round(transfers * ACCOUNTS_PER_TRANSFER)
     ((tenant,),) = sql(url, "SELECT max(id) FROM ledger_tenants")
