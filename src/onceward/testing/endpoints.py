@@ -139,7 +139,7 @@ class Endpoint(_Trials):
             answered.set_result(self._send(key))
             return answered
         thread = ThreadPoolExecutor(1)
-        copy = thread.submit(self._send_and_close, key)
+        copy = thread.submit(contextvars.Context().run, self._send_and_close, key)
         thread.shutdown(wait=False)
         return copy
 

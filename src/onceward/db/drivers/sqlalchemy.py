@@ -16,7 +16,8 @@ from onceward.db.drivers import sqlalchemy_guards as guards
 from onceward.db.drivers import sqlalchemy_links as links
 from onceward.db.drivers.hosts import AsyncpgConnector
 from onceward.db.drivers.pooler import adapt_asyncpg
-from onceward.db.drivers.sqlalchemy_lease import Lease, Roaming
+from onceward.db.drivers.sqlalchemy_lease import Lease
+from onceward.db.drivers.sqlalchemy_roaming import Roaming
 from onceward.db.drivers.sqlalchemy_transaction import EngineLink
 from onceward.db.drivers.sqlite_watchdog import Watchdog
 from onceward.db.postgres import cannot_connect
@@ -45,7 +46,15 @@ def _joining(pool_class: Any) -> type:
             if transaction is None:
                 return self.connect_apart()
             assert isinstance(transaction.link, EngineLink)
-            return Roaming(self, transaction.link.lease())
+            lease = transaction.link.lease()
+            lease.autocommit = lease.checkout.autocommits
+            roaming = Roaming(self, lease)
+            if self.dispatch.checkout:
+                # They may choose a tenant, whom the real checkout was too early to know.
+                record = lease.checkout.pooled._connection_record
+                self.dispatch.checkin(lease, record)
+                self.dispatch.checkout(lease, record, roaming)
+            return roaming
 
     Joining.__name__ = Joining.__qualname__ = pool_class.__name__
     Joining.__module__ = pool_class.__module__  # which names its logger
@@ -66,7 +75,7 @@ def _guard_isolation(dialect: Any) -> None:
             set_isolation_level(connection, name)
             return
         sharing = connection.sharing
-        connection.commits_each_statement = name == "AUTOCOMMIT"
+        connection.autocommit = name == "AUTOCOMMIT"
         link: Any = sharing.transaction.link
         ours = link.isolation or _level(dialect.default_isolation_level) or "read-committed"
         if sharing.database != "sqlite" and _LEVELS.index(_level(name) or ours) > _LEVELS.index(ours):

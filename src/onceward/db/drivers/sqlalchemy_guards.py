@@ -1,13 +1,15 @@
 """Keeps protected work from committing on any connection but its own.
 
-The hooks are on SQLAlchemy's classes, so that they see every engine. Outside protected work, each one
-reads a context variable and returns.
+The hooks are on SQLAlchemy's classes, so that they see every engine. Outside protected work, they do
+little more than read a context variable.
 """
 
-import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial, wraps
 from typing import Any, NoReturn
+from weakref import ref
 
 from sqlalchemy import Engine, event
 from sqlalchemy.engine.default import DefaultDialect
@@ -16,11 +18,14 @@ from sqlalchemy.orm import Session
 from onceward.core.errors import SetupError
 from onceward.core.ports import Fault
 from onceward.core.transaction import CURRENT, Phase, Transaction
-from onceward.db.drivers.sqlalchemy_lease import Cursor, Lease, Roaming
+from onceward.db.drivers.sqlalchemy_lease import Cursor, Lease
+from onceward.db.drivers.sqlalchemy_roaming import Roaming
 from onceward.db.drivers.sqlalchemy_statements import Kind, kind_of
-from onceward.db.drivers.sqlalchemy_transaction import EngineLink
+from onceward.db.drivers.sqlalchemy_transaction import OLDER_SESSIONS, EngineLink
 
 OTHER_DATABASES: ContextVar[tuple[object, ...]] = ContextVar("onceward_other_databases", default=())
+_ONLY_READ = "onceward_only_read"  # in a connection's `info`: the protected work in which it began
+_OLDER_SESSIONS_WATCHED = 4
 
 
 @cache
@@ -31,15 +36,56 @@ def install() -> None:
     event.listen(Session, "after_transaction_create", _session_began)
     event.listen(Session, "after_begin", _session_began)
     # Not the `commit` event: any listener of that kind slows every statement of every engine.
+    do_begin: Any = DefaultDialect.do_begin
     do_commit: Any = DefaultDialect.do_commit
 
+    def noted_begin(dialect: Any, connection: Any) -> None:
+        if (transaction := _open()) and dialect is not transaction.store.driver.source:
+            connection.info[_ONLY_READ] = ref(transaction)
+        do_begin(dialect, connection)
+
     def guarded_commit(dialect: Any, connection: Any) -> None:
-        if (transaction := _open()) and not _leased(connection) and not _allowed(transaction, dialect):
+        if (transaction := _open()) and not (
+            _leased(connection) or _allowed(transaction, dialect) or _only_read(connection)
+        ):
             dialect.do_rollback(connection)  # after a failed commit, SQLAlchemy does not
             _refuse(transaction, dialect)
         do_commit(dialect, connection)
 
+    DefaultDialect.do_begin = noted_begin  # type: ignore[method-assign]
     DefaultDialect.do_commit = guarded_commit  # type: ignore[method-assign]
+    _follow_into_executors()
+
+
+def _follow_into_executors() -> None:
+    """Unlike `asyncio.to_thread`, an executor passes no context on, so its jobs would commit apart."""
+    submit: Any = ThreadPoolExecutor.submit
+
+    @wraps(submit)
+    def submit_inside(executor: Any, job: Any, /, *args: Any, **options: Any) -> Any:
+        if (transaction := _open()) and isinstance(transaction.store.driver.source, DefaultDialect):
+            job = partial(_inside, transaction, OTHER_DATABASES.get(), job)
+        return submit(executor, job, *args, **options)
+
+    ThreadPoolExecutor.submit = submit_inside  # type: ignore[method-assign]
+
+
+def _inside(
+    transaction: Transaction, allowed: tuple[object, ...], job: Callable[..., Any], /, *args: Any, **kw: Any
+) -> Any:
+    outside, others = CURRENT.set(transaction), OTHER_DATABASES.set(allowed)
+    try:
+        return job(*args, **kw)
+    finally:
+        OTHER_DATABASES.reset(others)
+        CURRENT.reset(outside)
+
+
+def _only_read(connection: Any) -> bool:
+    """Whether every statement of a second engine's transaction was seen, and none could write."""
+    began = getattr(connection, "info", {}).pop(_ONLY_READ, None)
+    transaction = began and began()
+    return transaction is not None and transaction.phase is Phase.OPEN
 
 
 def _open() -> Transaction | None:
@@ -56,6 +102,8 @@ def _before_statement(cursor: Any, sql: str, *rest: Any) -> None:
     if (transaction := _open()) is None or isinstance(cursor, Cursor) or rest[-1] is None:
         return
     dialect, kind = rest[-1].dialect, kind_of(sql)
+    if kind in (Kind.CALL, Kind.WRITE):
+        rest[-1].root_connection.info.pop(_ONLY_READ, None)
     least = Kind.LOCK if dialect is transaction.store.driver.source else Kind.WRITE
     if (least <= kind <= Kind.WRITE or kind is Kind.END) and not _allowed(transaction, dialect):
         _refuse(transaction, dialect)
@@ -93,6 +141,9 @@ def _refuse(transaction: Transaction, dialect: object) -> NoReturn:
 
 
 def _session_began(session: Session, *_: object) -> None:
-    link = getattr(_open(), "link", None)
-    if isinstance(link, EngineLink):
-        link.sessions[session] = threading.get_ident()
+    transaction = _open()
+    if transaction is None:
+        if (this := ref(session)) not in (older := OLDER_SESSIONS.get()):
+            OLDER_SESSIONS.set((this, *older[: _OLDER_SESSIONS_WATCHED - 1]))
+    elif isinstance(transaction.link, EngineLink):
+        transaction.link.watch(session)

@@ -28,6 +28,8 @@ class Party:
         self.failed = False  # PostgreSQL would refuse its statements until it rolls back
         self.lost = False  # its writes were undone without its asking
         self.changed = False
+        self.unlocked = False  # its locks ended with the real transaction
+        self.worker: object = None  # the task or thread that last wrote for it
 
     @property
     def since(self) -> int:

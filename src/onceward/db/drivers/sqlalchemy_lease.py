@@ -10,7 +10,7 @@ from onceward.core.ports import Fault
 from onceward.core.transaction import Phase, ended_early
 from onceward.db.drivers.sqlalchemy_journal import Party
 from onceward.db.drivers.sqlalchemy_links import Checkout
-from onceward.db.drivers.sqlalchemy_sharing import Sharing
+from onceward.db.drivers.sqlalchemy_sharing import Over, Sharing
 from onceward.db.drivers.sqlalchemy_statements import Kind, kind_of, savepoint_name
 from onceward.db.mysql import commits_implicitly
 
@@ -26,13 +26,24 @@ class Lease:
         self.sharing, self.checkout = sharing, checkout
         self.party = Party(given=given)
         self.is_valid = True
-        self.commits_each_statement = False
+        self.autocommit = False  # named as the drivers do, since SQLAlchemy and listeners read and set it
+        self._begun = False  # by a BEGIN in SQL, which suspends autocommit
         self.borrowed = False  # it stands in for a test's connection, whose savepoints are older than it
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("execute"):  # shortcuts that would go round the cursor
             return lambda *args: getattr(self.cursor(), name)(*args)
         return getattr(self.checkout.dbapi, name)
+
+    @property
+    def commits_each_statement(self) -> bool:
+        return self.autocommit and not (self._begun or self.party.marks)
+
+    @property
+    def can_move(self) -> bool:
+        """Whether its session could go on with another connection, and miss nothing."""
+        party = self.party
+        return not (party.lost or party.unlocked or party.marks)
 
     @property
     def dbapi_connection(self) -> Self:
@@ -104,6 +115,7 @@ class Lease:
 
     def _control(self, kind: Kind, sql: str) -> None:
         if kind is Kind.BEGIN:
+            self._begun = True
             return
         party, name = self.party, savepoint_name(sql)
         if kind is Kind.SAVEPOINT:
@@ -127,11 +139,14 @@ class Lease:
         sharing, party = self.sharing, self.party
         if party.failed:  # as PostgreSQL's own COMMIT would
             return self.rollback()
+        self._begun = party.unlocked = False
         sharing.turns.take()
         try:
             if party.lost:
                 self._refuse()
             if sharing.over and sharing.transaction.phase is Phase.ANSWERED:
+                return None
+            if sharing.concluded and not party.changed:
                 return None
             sharing.require_usable()
             sharing.keep(party)
@@ -144,7 +159,7 @@ class Lease:
     def rollback(self) -> None:
         sharing, party = self.sharing, self.party
         party.marks.clear()
-        party.failed = party.lost = party.changed = False
+        self._begun = party.failed = party.lost = party.changed = party.unlocked = False
         if not sharing.over and sharing.journal.pending(party) is not Kind.READ:
             sharing.turns.take()
             try:
@@ -177,6 +192,7 @@ class Cursor:
     _args: tuple[Any, ...]
     _options: dict[str, Any]
     _real: Any
+    _afterwards: Callable[[], Any] | None = None  # makes a cursor once the protected transaction has ended
 
     def __init__(self, lease: Lease, args: tuple[Any, ...], options: dict[str, Any]) -> None:
         vars(self).update(_lease=lease, _args=args, _options=options, _real=None)
@@ -192,7 +208,15 @@ class Cursor:
         kind = kind_of(text)
         if kind is Kind.CALL and lease.sharing.database == "sqlite":  # its functions cannot write
             kind = Kind.READ
-        lease.run(kind, text, lambda: getattr(self._opened(), method)(sql, *args, **options))
+        try:
+            lease.run(kind, text, lambda: getattr(self._opened(), method)(sql, *args, **options))
+        except Over:
+            # Follow-up work that meets the commit waits for it, and goes on by itself if it succeeded.
+            if not (self._afterwards and lease.can_move and lease.sharing.wait_for_end()):
+                raise
+            vars(self)["_real"] = self._afterwards()
+            getattr(self._real, method)(sql, *args, **options)
+            return self
         if kind is Kind.CALL or (kind is Kind.WRITE and (self._real.rowcount or self._real.description)):
             lease.party.changed = True
         if lease.commits_each_statement:
@@ -244,47 +268,3 @@ class Cursor:
 
     def __exit__(self, *raised: object) -> None:
         self.close()
-
-
-class Roaming:
-    """A session's connection that outlives a transaction, as in a background task or a second attempt.
-
-    It is a lease while that lasts, and afterwards whatever the pool then gives.
-    """
-
-    def __init__(self, pool: Any, held: Any) -> None:
-        self._pool, self._held = pool, held
-
-    def current(self) -> Any:
-        held = self._held
-        if isinstance(held, Lease) and held.sharing.over and not (held.party.lost or held.party.marks):
-            fresh = self._pool.connect()
-            self._held = fresh._held if isinstance(fresh, Roaming) else fresh
-        return self._held
-
-    def cursor(self, *args: Any, **options: Any) -> Any:
-        return self.current().cursor(*args, **options)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.current(), name)
-
-    @property
-    def is_valid(self) -> bool:
-        return bool(self._held.is_valid)
-
-    def commit(self) -> None:
-        self._held.commit()
-
-    def rollback(self) -> None:
-        self._held.rollback()
-
-    def close(self) -> None:
-        self._held.close()
-
-    def _close_special(self, transaction_reset: bool = False) -> None:
-        self.close()
-
-    @property
-    def leased(self) -> bool:
-        """False if a commit would be a real one."""
-        return isinstance(self._held, Lease)

@@ -27,9 +27,20 @@ class Checkout:
         self.pool, self.pooled = pool, pooled
         self.dialect = pool._dialect
         self.dbapi, self.raw = pooled.dbapi_connection, pooled.driver_connection
+        self.autocommits = self._autocommits()  # as the application set it up, before a link changes that
         self.restore: Callable[[], None] = lambda: None
         self.running = False
         self.active_at_s = 0.0
+
+    def _autocommits(self) -> bool:
+        dialect, raw = self.dialect, self.raw
+        if dialect.name == "sqlite":
+            raw = raw._conn if dialect.is_async else raw
+            chosen = getattr(raw, "autocommit", None)
+            return chosen if isinstance(chosen, bool) else raw.isolation_level is None
+        if dialect.driver == "asyncpg":
+            return bool(self.dbapi.isolation_level == "autocommit")
+        return bool(raw.autocommit if dialect.name == "postgresql" else raw.get_autocommit())
 
     def watched(self, statement: Callable[[], T]) -> T:
         """Run one of the application's statements, where SQLite's watchdog can see it."""
@@ -56,7 +67,7 @@ class Checkout:
 def psycopg_link(checkout: Checkout) -> Link:
     from onceward.db.drivers.psycopg import PsycopgLink
 
-    def give_back(raw: Any) -> Awaitable[None]:
+    def give_back(raw: Any) -> "Awaitable[None]":
         return checkout.discard(broken=raw.broken) if raw.closed else checkout.release()
 
     return PsycopgLink(checkout.raw, give_back)

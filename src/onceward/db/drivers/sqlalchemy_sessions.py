@@ -7,7 +7,8 @@ from typing import Any
 from sqlalchemy.exc import UnboundExecutionError
 from sqlalchemy.orm import Session, SessionTransactionOrigin
 
-from onceward.db.drivers.sqlalchemy_lease import Lease, Roaming
+from onceward.db.drivers.sqlalchemy_lease import Lease
+from onceward.db.drivers.sqlalchemy_roaming import Roaming
 from onceward.db.drivers.sqlalchemy_sharing import Sharing
 from onceward.db.drivers.sqlalchemy_statements import Kind
 

@@ -1,9 +1,8 @@
 """Carries out the journal's plans on the one connection, for one session at a time."""
 
-import asyncio
-import threading
+import time
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from sqlalchemy.util import await_only
 
@@ -13,51 +12,14 @@ from onceward.core.runner import Operation, run_sync
 from onceward.core.transaction import Phase, Transaction, ended_early
 from onceward.db.drivers.sqlalchemy_journal import Journal, Party, interleaved
 from onceward.db.drivers.sqlalchemy_statements import Kind
+from onceward.db.drivers.sqlalchemy_turns import TaskTurns, ThreadTurns
 
-T = TypeVar("T")
-
-
-class ThreadTurns:
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-
-    def take(self) -> None:
-        self._lock.acquire()
-
-    async def wait(self) -> None:
-        self._lock.acquire()
-
-    def leave(self) -> None:
-        self._lock.release()
+POLL_S = 0.002
+_LONGEST_COMMIT_S = 10.0
 
 
-class TaskTurns:
-    """A lock that a task may take again. `take` is for SQLAlchemy's greenlets."""
-
-    def __init__(self) -> None:
-        self._lock = asyncio.Lock()
-        self._holder: object = None
-        self._depth = self._waiting = 0
-
-    def take(self) -> None:
-        (await_only if self._depth or self._waiting else run_sync)(self.wait())
-
-    async def wait(self) -> None:
-        task = asyncio.current_task()
-        if self._holder is not task:
-            self._waiting += 1
-            try:
-                await self._lock.acquire()
-            finally:
-                self._waiting -= 1
-            self._holder = task
-        self._depth += 1
-
-    def leave(self) -> None:
-        self._depth -= 1
-        if not self._depth:
-            self._holder = None
-            self._lock.release()
+class Over(SetupError):
+    """The protected transaction takes no more statements."""
 
 
 def swallowed_error() -> SetupError:
@@ -78,12 +40,28 @@ class Sharing:
         self.database = transaction.store.dialect.name
         self.error: SetupError | None = None  # why nothing may commit, even if the handler swallowed it
         self.concluded = self.over = False
+        self.committing = self.ended = False
 
     def finish(self) -> None:
         self.over = True
         for each in self.journal.segments:
             if each.owner and each.kind is Kind.WRITE:
                 each.owner.lost = True
+
+    def wait_for_end(self) -> bool:
+        """True once a commit that was under way has succeeded or failed."""
+        deadline_s = time.monotonic() + _LONGEST_COMMIT_S
+        while self.committing and not self.ended and time.monotonic() < deadline_s:
+            self.drive(self.turns.sleep(POLL_S))
+        return self.committing and self.ended
+
+    def writes_elsewhere(self) -> bool:
+        """Whether another task or thread is between a write and its commit."""
+        return any(
+            each.owner and each.kind is Kind.WRITE and self.turns.runs_elsewhere(each.owner.worker)
+            for each in self.journal.segments
+            if not (each.owner and each.owner.given)
+        )
 
     def spoil(self, error: SetupError) -> NoReturn:
         self.error = self.error or error
@@ -108,6 +86,7 @@ class Sharing:
         if journal.spare is None and not journal.on_top(party):
             self.drive(self._take_savepoint())
         if kind is not Kind.READ:
+            party.worker = self.turns.worker()
             try:
                 journal.add(party, kind, sql)
             except SetupError as error:
@@ -198,6 +177,7 @@ class Sharing:
             if pending is Kind.WRITE and not (refused or party.given):
                 self.spoil(uncommitted())
             party.lost = pending is Kind.WRITE and not party.given
+            party.unlocked = pending is Kind.LOCK
             journal.end(party, keep=party.given or pending < Kind.CALL)
         if journal.dead:
             await self.undo_dead()
@@ -207,7 +187,7 @@ class Sharing:
 
 
 def over() -> SetupError:
-    return SetupError("The protected transaction is over, so this code can no longer use it.")
+    return Over("The protected transaction is over, so this code can no longer use it.")
 
 
 def uncommitted() -> SetupError:

@@ -85,7 +85,7 @@ def _kind(sql: str) -> Kind:
         return Kind.LOCK if locks else Kind.SETTING if "set_config" in called else Kind.READ
     if first in ("show", "describe", "explain", "pragma"):
         return Kind.READ
-    return {"set": Kind.SETTING, "lock": Kind.LOCK}.get(first, Kind.WRITE)
+    return {"set": Kind.SETTING, "reset": Kind.SETTING, "lock": Kind.LOCK}.get(first, Kind.WRITE)
 
 
 _cached_kind = lru_cache(2048)(_kind)

@@ -2,9 +2,12 @@
 
 import re
 import threading
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
+from weakref import ref
 
 from sqlalchemy import Connection, Engine
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
@@ -16,13 +19,17 @@ from onceward.db.drivers.sqlalchemy_journal import Party, Segment, State
 from onceward.db.drivers.sqlalchemy_lease import Lease
 from onceward.db.drivers.sqlalchemy_links import Checkout
 from onceward.db.drivers.sqlalchemy_sessions import bind_with_unsent_changes, tie_event
-from onceward.db.drivers.sqlalchemy_sharing import Sharing, over, swallowed_error, uncommitted
+from onceward.db.drivers.sqlalchemy_sharing import POLL_S, Sharing, over, swallowed_error, uncommitted
 from onceward.db.drivers.sqlalchemy_statements import Kind, kind_of
 
 T = TypeVar("T")
 
 _BLOCK_CONTROL = re.compile(r"(SAVEPOINT|RELEASE SAVEPOINT|ROLLBACK TO SAVEPOINT) (onceward_\d+)")
 _MYSQL_MARK = "onceward_claimed"
+_FOLLOW_UP_GRACE_S = 1.0
+
+# The last few to begin outside protected work, such as a middleware's.
+OLDER_SESSIONS: ContextVar[tuple[ref[Session], ...]] = ContextVar("onceward_older_sessions", default=())
 
 
 class _Loan:
@@ -42,7 +49,8 @@ class EngineLink(Link):
         self.isolation = self._default_isolation = isolation
         self.autocommits, self.can_hold = inner.autocommits, inner.can_hold
         self.sharing: Sharing | None = None
-        self.sessions: dict[Session, int] = {}  # those that the work used, each with its thread
+        self.sessions: dict[Session, tuple[int, object]] = {}  # those that the work used: thread and worker
+        self._older: list[Session] = []  # open before it, with nothing unsent then
         self._loans = [_Loan()]
         self._spare: str | None = None
         self._committed = self._released = False
@@ -74,6 +82,14 @@ class EngineLink(Link):
         transaction.touch()  # every block then takes a savepoint, which `execute` sees
         transaction.kept = False
         self.sharing = Sharing(transaction, self._inner, self._spare, is_async=self.checkout.dialect.is_async)
+        for each in OLDER_SESSIONS.get():
+            if (session := each()) and session.in_transaction() and not self._has_unsent_changes(session):
+                self._older.append(session)
+
+    def watch(self, session: Session) -> None:
+        sharing = self.sharing
+        if sharing and not sharing.concluded:
+            self.sessions[session] = threading.get_ident(), sharing.turns.worker()
 
     def lease(self) -> Lease:
         if self.sharing is None:
@@ -160,20 +176,36 @@ class EngineLink(Link):
 
     async def conclude(self, *, refused: bool = False) -> None:
         sharing = self.sharing
-        if sharing is None or sharing.concluded:
+        if sharing is None:
             return
+        sharing.committing = not refused
+        if sharing.concluded:
+            return
+        deadline_s = time.monotonic() + _FOLLOW_UP_GRACE_S
         await sharing.turns.wait()
+        while not refused and self._follow_up_is_writing(sharing) and time.monotonic() < deadline_s:
+            sharing.turns.leave()
+            await sharing.turns.sleep(POLL_S)
+            await sharing.turns.wait()
         try:
             if any(loan.party.failed for loan in self._loans):
                 sharing.spoil(swallowed_error())
-            if not refused and any(
-                bind_with_unsent_changes(each, self.checkout.dialect) for each in self.sessions
-            ):
+            if not refused and any(map(self._has_unsent_changes, (*self.sessions, *self._older))):
                 sharing.spoil(uncommitted())
             await sharing.conclude(refused=refused)
             sharing.concluded = True
         finally:
             sharing.turns.leave()
+
+    def _follow_up_is_writing(self, sharing: Sharing) -> bool:
+        """A task or thread that the work started, and did not wait for, may be about to commit."""
+        return sharing.writes_elsewhere() or any(
+            sharing.turns.runs_elsewhere(worker) and self._has_unsent_changes(session)
+            for session, (_, worker) in list(self.sessions.items())
+        )
+
+    def _has_unsent_changes(self, session: Session) -> bool:
+        return bind_with_unsent_changes(session, self.checkout.dialect) is not None
 
     async def commit(self) -> None:
         await self.conclude()
@@ -213,8 +245,9 @@ class EngineLink(Link):
         """A session that outlives the attempt, as Flask's does, must not remember what was rolled back."""
         if self._committed:
             return
-        for session, thread in list(self.sessions.items()):
-            if thread == threading.get_ident() and not isinstance(session.bind, Connection):
+        for session, (thread, _) in list(self.sessions.items()):
+            ours = thread == threading.get_ident() and not session._flushing  # or follow-up work has it
+            if ours and not isinstance(session.bind, Connection):
                 with suppress(Exception):  # its next use will say what is wrong with it
                     if session.in_transaction():
                         await self.checkout.call(session.rollback)
@@ -222,7 +255,10 @@ class EngineLink(Link):
 
     def _forget(self) -> None:
         """These lead back to the link, and cycles would cost each request a share of the collector's time."""
-        self.sharing, self._loans, self.sessions = None, [], {}
+        if self.sharing:
+            self.sharing.ended = True
+        self.sharing, self._loans, self.sessions, self._older = None, [], {}, []
+        self._inner.on_lost = None
 
     def in_transaction(self) -> bool:
         return self._inner.in_transaction()

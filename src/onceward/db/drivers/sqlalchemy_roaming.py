@@ -1,0 +1,52 @@
+"""A session's connection, which may outlast the protected work that gave it out."""
+
+from typing import Any
+
+from onceward.db.drivers.sqlalchemy_lease import Cursor, Lease
+
+
+class Roaming:
+    """A session's connection that outlives a transaction, as in a background task or a second attempt.
+
+    It is a lease while that lasts, and afterwards whatever the pool then gives.
+    """
+
+    def __init__(self, pool: Any, held: Any) -> None:
+        self._pool, self._held = pool, held
+
+    def current(self) -> Any:
+        held = self._held
+        if isinstance(held, Lease) and held.sharing.over and held.can_move:
+            fresh = self._pool.connect()
+            self._held = fresh._held if isinstance(fresh, Roaming) else fresh
+        return self._held
+
+    def cursor(self, *args: Any, **options: Any) -> Any:
+        cursor = self.current().cursor(*args, **options)
+        if isinstance(cursor, Cursor):
+            vars(cursor)["_afterwards"] = lambda: self.current().cursor(*args, **options)
+        return cursor
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.current(), name)
+
+    @property
+    def is_valid(self) -> bool:
+        return bool(self._held.is_valid)
+
+    def commit(self) -> None:
+        self._held.commit()
+
+    def rollback(self) -> None:
+        self._held.rollback()
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _close_special(self, transaction_reset: bool = False) -> None:
+        self.close()
+
+    @property
+    def leased(self) -> bool:
+        """False if a commit would be a real one."""
+        return isinstance(self._held, Lease)
