@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
 
@@ -132,6 +132,10 @@ class Link(ABC):
 
     def broken(self) -> bool:
         return False
+
+    def leftovers(self) -> Coroutine[Any, Any, None] | None:
+        """After the answer's background tasks: an operation that ends what they left open, if anything."""
+        return None
 
     def new_hooks(self) -> list[Callable[[], object]]:
         """Where a transaction keeps its on-commit hooks. A framework may keep them with its own."""
