@@ -1,5 +1,6 @@
 """Many keys in one transaction, with the answers that they would get one after another."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -125,7 +126,7 @@ async def attempt_batch(
     try:
         while not await batch.attempt(attempts, work):
             pass
-        return await batch.results(attempts)
+        return await batch.results(attempts, hurried)
     finally:
         await attempts.close()
 
@@ -197,11 +198,11 @@ class _Batch:
             raise MustSplit
         return results
 
-    async def results(self, attempts: Attempts) -> list[Result]:
+    async def results(self, attempts: Attempts, hurried: bool) -> list[Result]:
         await self._recheck_refusals(attempts)
         self._store.counts["runs"] += sum(isinstance(each, Outcome) for each in self._fresh.values())
         return [
-            self._fresh[position] if position in self._fresh else self._replay(claim)
+            self._fresh[position] if position in self._fresh else self._replay(claim, hurried)
             for position, (_, claim) in enumerate(self._entries)
         ]
 
@@ -224,10 +225,13 @@ class _Batch:
                 self._records[claim.identity] = record
                 del self._fresh[position]
 
-    def _replay(self, claim: Claim | None) -> Result:
+    def _replay(self, claim: Claim | None, hurried: bool) -> Result:
         assert claim is not None
+        record = self._records[claim.identity]
+        # A hurried batch's caller goes on to wait for a busy key, and is counted by how that ends.
+        counts = Counter[str]() if hurried and record.state == "busy" else self._store.counts
         try:
-            result = answer_from(self._store.counts, claim, self._records[claim.identity])
+            result = answer_from(counts, claim, record)
         except OncewardError as error:
             return error
         return Outcome(decode_result(result), replayed=True)
