@@ -1,10 +1,14 @@
 """An event shares the fate of the session that it was meant for, and of no other."""
 
+import asyncio
 from contextlib import suppress
 
 import pytest
 from sqlalchemy import event, insert, select, text
 from sqlalchemy.exc import IntegrityError
+from sqlalchemy.ext.horizontal_shard import ShardedSession
+from sqlalchemy.orm import Session
+from sqlalchemy.util import await_only
 
 from tests.sqlalchemy.engines import Note
 
@@ -148,3 +152,45 @@ async def test_events_outlast_a_reader_however_often_it_locks(app):
             session.execute(select(Note))
 
         assert await outcome_of(app, case) == (0, times)
+
+
+async def test_an_event_may_come_from_a_flush_or_a_session_on_the_given_connection(app):
+    def from_a_flush(app, conn, session, emit):
+        event.listen(session, "after_flush", lambda *_: emit())
+        session.add(Note(name="order"))
+        session.commit()
+
+    def on_the_connection(app, conn, session, emit):
+        with Session(conn, join_transaction_mode="create_savepoint") as own:
+            for name, end in (("undone", own.rollback), ("order", own.commit)):
+                own.add(Note(name=name))
+                emit()
+                end()
+
+    def beside_shards(app, conn, session, emit):
+        choosers = {f"{name}_chooser": lambda *_, **__: ["one"] for name in ("shard", "identity", "execute")}
+        with ShardedSession(shards={"one": app.engine}, **choosers) as sharded:
+            sharded.get(Note, "order")
+            app.note("order")
+            emit()
+
+    for case in (from_a_flush, on_the_connection, beside_shards):
+        assert await outcome_of(app, case) == (1, 1), case.__name__
+
+
+@pytest.mark.databases("postgres")
+async def test_sessions_that_read_side_by_side_do_not_disturb_an_event(app):
+    def read():
+        for _ in range(20):
+            with app.session() as reader:
+                reader.get(Note, "order")
+
+    def case(app, conn, session, emit):
+        async def together():
+            await asyncio.gather(
+                app.call(read), app.call(read), app.call(lambda: [emit() for _ in range(20)])
+            )
+
+        await_only(together()) if app.is_async else asyncio.run(together())
+
+    assert await outcome_of(app, case) == (0, 20)

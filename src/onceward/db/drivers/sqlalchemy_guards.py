@@ -11,7 +11,7 @@ from functools import cache, partial, wraps
 from typing import Any, NoReturn
 from weakref import ref
 
-from sqlalchemy import Engine, event
+from sqlalchemy import Connection, Engine, event
 from sqlalchemy.engine.default import DefaultDialect
 from sqlalchemy.orm import Session
 
@@ -140,10 +140,10 @@ def _refuse(transaction: Transaction, dialect: object) -> NoReturn:
     raise error
 
 
-def _session_began(session: Session, *_: object) -> None:
+def _session_began(session: Session, _: object, connection: Connection | None = None) -> None:
     transaction = _open()
     if transaction is None:
         if (this := ref(session)) not in (older := OLDER_SESSIONS.get()):
             OLDER_SESSIONS.set((this, *older[: _OLDER_SESSIONS_WATCHED - 1]))
     elif isinstance(transaction.link, EngineLink):
-        transaction.link.watch(session)
+        transaction.link.watch(session, connection)

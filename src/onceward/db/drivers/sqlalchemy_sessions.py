@@ -1,10 +1,10 @@
 """What the ORM's sessions hold that the connection has not seen, and which of them an event is meant for."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy.exc import UnboundExecutionError
+from sqlalchemy import Connection
 from sqlalchemy.orm import Session, SessionTransactionOrigin
 
 from onceward.db.drivers.sqlalchemy_lease import Lease
@@ -21,26 +21,32 @@ def bind_with_unsent_changes(session: Session, dialect: object) -> Any:
     return next((bind for bind in binds if bind.dialect is dialect), None)
 
 
-def tie_event(sessions: Iterable[Session], sharing: Sharing, dialect: object) -> None:
+def tie_event(sessions: Mapping[Session, Connection | None], sharing: Sharing, dialect: object) -> None:
     """Put a segment of the right session beneath the event that comes next, so that its rollback takes it.
 
     A flush would do that too, but an object may still lack a column.
     """
     journal = sharing.journal
-    changing, begun, reading = [], [], []
-    for session in sessions:
+    changing: list[Lease] = []
+    begun: list[Lease] = []
+    reading: list[Lease] = []
+    for session, connection in sessions.items():
         open_one = session.get_nested_transaction() or session.get_transaction()
         if open_one is None or not open_one.is_active:
             continue
-        unsent = bind_with_unsent_changes(session, dialect)
-        if (lease := _lease_of(session, unsent, sharing, dialect)) is None:
+        bind = unsent = bind_with_unsent_changes(session, dialect)
+        explicit = open_one.origin is not SessionTransactionOrigin.AUTOBEGIN
+        if explicit and bind is None:
+            with suppress(Exception):  # a session with several binds cannot choose without a class
+                bind = session.get_bind()
+        if bind is not None and bind.dialect is dialect:  # this also sends the savepoint of begin_nested()
+            connection = session.connection(bind_arguments={"bind": bind})
+        if (lease := _lease_of(connection, sharing)) is None:
             continue
         if unsent or journal.pending(lease.party) is Kind.WRITE:
             changing.append(lease)
-        elif open_one.origin is not SessionTransactionOrigin.AUTOBEGIN:
-            begun.append(lease)
         else:
-            reading.append(lease)
+            (begun if explicit else reading).append(lease)
     if owners := changing or begun:
         for lease in owners:
             lease.run(Kind.WRITE, "", lambda: None)
@@ -51,12 +57,10 @@ def tie_event(sessions: Iterable[Session], sharing: Sharing, dialect: object) ->
             journal.segments[-1].awaits_write = True
 
 
-def _lease_of(session: Session, bind: Any, sharing: Sharing, dialect: object) -> Lease | None:
-    with suppress(UnboundExecutionError):
-        bind = bind or session.get_bind()
-    if bind is None or bind.dialect is not dialect:
+def _lease_of(connection: Connection | None, sharing: Sharing) -> Lease | None:
+    if connection is None or connection.closed or connection.invalidated:
         return None
-    held: Any = session.connection(bind_arguments={"bind": bind}).connection
+    held: Any = connection.connection
     held = held.current() if isinstance(held, Roaming) else held
     if not isinstance(held, Lease) or held.sharing is not sharing:
         return None

@@ -51,6 +51,7 @@ class EngineLink(Link):
         self.sharing: Sharing | None = None
         self.sessions: dict[Session, tuple[int, object]] = {}  # those that the work used: thread and worker
         self._older: list[Session] = []  # open before it, with nothing unsent then
+        self._connections: dict[Session, Connection] = {}  # the latest that each took from this engine
         self._loans = [_Loan()]
         self._spare: str | None = None
         self._committed = self._released = False
@@ -86,10 +87,12 @@ class EngineLink(Link):
             if (session := each()) and session.in_transaction() and not self._has_unsent_changes(session):
                 self._older.append(session)
 
-    def watch(self, session: Session) -> None:
+    def watch(self, session: Session, connection: Connection | None) -> None:
         sharing = self.sharing
         if sharing and not sharing.concluded:
             self.sessions[session] = threading.get_ident(), sharing.turns.worker()
+            if connection is not None and connection.dialect is self.checkout.dialect:
+                self._connections[session] = connection
 
     def lease(self) -> Lease:
         if self.sharing is None:
@@ -172,7 +175,8 @@ class EngineLink(Link):
         if sharing is None or not self.sessions:
             return
         if loan.block is None or sharing.journal.pending(loan.party) is not Kind.WRITE:  # else the block's
-            await self.checkout.call(tie_event, list(self.sessions), sharing, self.checkout.dialect)
+            sessions = {each: self._connections.get(each) for each in list(self.sessions)}
+            await self.checkout.call(tie_event, sessions, sharing, self.checkout.dialect)
 
     async def conclude(self, *, refused: bool = False) -> None:
         sharing = self.sharing
@@ -258,6 +262,7 @@ class EngineLink(Link):
         if self.sharing:
             self.sharing.ended = True
         self.sharing, self._loans, self.sessions, self._older = None, [], {}, []
+        self._connections.clear()
         self._inner.on_lost = None
 
     def in_transaction(self) -> bool:
