@@ -36,3 +36,15 @@ async def test_so_does_closing_an_async_one(sqlite_url):
 def test_options_do_not_become_part_of_its_name(sqlite_url):
     with pytest.raises(SetupError, match="no options"):
         Onceward(f"{sqlite_url}?timeout=5")
+
+
+def test_a_purge_that_meets_another_writer_gives_way_in_silence(sqlite_url, monkeypatch, caplog):
+    with (
+        Onceward(sqlite_url) as once,
+        contextlib.closing(sqlite3.connect(sqlite_url.removeprefix("sqlite:///"))) as other,
+    ):
+        once.migrate()
+        monkeypatch.setattr(once._store, "purge_due", lambda recorded: other.execute("BEGIN IMMEDIATE"))
+        assert once.run(lambda conn: 1, **KEY).value == 1
+        assert other.in_transaction
+    assert caplog.messages == []

@@ -166,7 +166,8 @@ class Attempts:
         except Exception as error:
             if self._committed:  # only the housekeeping after it failed
                 self._end_trace("committed")
-                log.warning("Purging expired records failed: %s", type(error).__name__)
+                if self.store.classify(error) is not Fault.CONTENDED:  # else it gave way to another writer
+                    log.warning("Purging expired records failed: %s", type(error).__name__)
                 await self._end(discard=True)
             elif isinstance(error, TimeoutError | OutcomeUnknown):
                 self._end_trace("unknown" if transaction.commit_sent else "rolled-back")
