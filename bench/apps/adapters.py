@@ -1,6 +1,6 @@
 """One transfer in each framework, with the stack in STACK, protected if PROTECTED is set.
 
-The handler sends three statements as text, and authentication is a constant. Under `-login`, authentication is
+The handler sends three statements as text, and authentication is a constant. Under `-login`, that is
 a query through the handler's own session. Under `-orm` it is too, and the handler works on mapped objects.
 """
 
