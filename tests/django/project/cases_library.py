@@ -38,6 +38,13 @@ class Library:
         with self.assertRaises(KeyReused):
             bill(payload=1)
 
+    def test_work_without_a_key_joins_the_applications_transaction(self):
+        with undone():
+            get_onceward().atomic(lambda conn: pay())
+        with transaction.atomic():
+            get_onceward().atomic(lambda conn: pay())
+        assert Payment.objects.count() == 1
+
     def test_a_key_rolls_back_with_the_applications_own_transaction(self):
         with undone():
             assert (bill().replayed, bill().replayed) == (False, True)

@@ -304,6 +304,9 @@ class GuestLink(DjangoLink):
         if not sql.startswith((_ROLLBACK_TO, "SET ")):  # those two clean up
             self._require_sound()
         changed = await super().execute(sql, params)
+        if sql.startswith(_SAVEPOINT) and self.connection.vendor == "postgresql":
+            # Work that joins must find the mark by which it later knows that its transaction still stands.
+            await self.fetch("SELECT set_config('onceward.claim', 'guest', true)")
         if sql.startswith((_RELEASE, _ROLLBACK_TO)) and self.resets:
             await self.reset()  # the last chance to; from here the record's own row holds the key
         return changed
