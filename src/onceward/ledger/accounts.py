@@ -37,7 +37,7 @@ async def find(sql: Sql, tenant: Tenant, account_id: str, *, lock: bool = False)
 
 async def page(sql: Sql, tenant: Tenant, query: PageQuery) -> Page[Account]:
     after = last_id(_KIND, query.cursor) or ""
-    rows = await sql.rows(f"{_SELECT} AND id > $2 ORDER BY id LIMIT $3", tenant.id, after, query.limit + 1)
+    rows = await sql.page(f"{_SELECT} AND id > $2 ORDER BY id LIMIT $3", tenant.id, after, query.limit + 1)
     return page_of(_KIND, [Account(*row) for row in rows], query.limit)
 
 

@@ -56,6 +56,10 @@ class Sql(ABC):
         rows = await self.rows(query, *parameters)
         return rows[0] if rows else None
 
+    async def page(self, query: str, *parameters: object) -> Rows:
+        """The first rows in an index's order."""
+        return await self.rows(query, *parameters)
+
 
 class Postgres(Sql):
     for_update = "FOR NO KEY UPDATE"
@@ -68,6 +72,11 @@ class Postgres(Sql):
     async def rows(self, query: str, *parameters: object) -> Rows:
         rows: Rows = await self.connection.fetch(query, *parameters)
         return rows
+
+    async def page(self, query: str, *parameters: object) -> Rows:
+        # A tenant that is larger than the statistics say would be read whole, and sorted, for every page.
+        await self.connection.execute("SET LOCAL enable_sort = off")
+        return await self.rows(query, *parameters)
 
     async def chunks(self, query: str) -> AsyncIterator[Rows]:
         cursor = await self.connection.cursor(query)

@@ -50,6 +50,6 @@ async def _rows(sql: Sql, tenant: Tenant, query: TransferQuery, before: str) -> 
             f"{_SELECT} AND id {sql.among_rows.format(ids)} ORDER BY id DESC",
             *(tenant.id, before, query.limit + 1, query.account),
         )
-    return await sql.rows(
+    return await sql.page(
         f"{_SELECT} AND id < $2 ORDER BY id DESC LIMIT $3", tenant.id, before, query.limit + 1
     )
