@@ -5,7 +5,7 @@ from typing import Annotated
 
 import httpx
 import pytest
-from fastapi import Depends, HTTPException, UploadFile
+from fastapi import BackgroundTasks, Depends, HTTPException, UploadFile
 from flask import Flask
 from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy import NullPool, StaticPool, create_engine, text
@@ -189,3 +189,27 @@ def test_what_authentication_commits_does_not_pin_a_refusal_before_the_handler(s
     assert api.post().status_code == status
     assert_fresh(api.post())
     assert shop.notes == ["last seen", "last seen", "paid"]
+
+
+@pytest.mark.parametrize("commits", [True, False])
+def test_a_background_task_on_the_requests_session_leaks_nothing_and_loses_nothing_unsaid(
+    shop, caplog, commits
+):
+    api = Api(shop)
+
+    def task(session):
+        session.execute(note("receipt"))
+        if commits:
+            session.commit()
+            session.scalar(COUNT)
+
+    @api.route()
+    def handler(session: api.Session, tasks: BackgroundTasks):
+        session.execute(note("paid"))
+        tasks.add_task(task, session)
+
+    for number in (1, 2):  # the second begins its transaction later
+        assert_fresh(api.post(headers={"Idempotency-Key": str(number)}))
+        assert shop.engine.pool.checkedout() == 0
+        assert shop.notes.count("receipt") == number * commits
+        assert caplog.text.count("commit in the task") == number * (not commits)

@@ -182,3 +182,18 @@ async def test_a_rollback_is_not_skipped_for_the_links_own_autocommit(app):
 
     await app.run(work)
     assert await app.notes() == ["paid"]
+
+
+@pytest.mark.databases("postgres", "mysql")
+async def test_a_session_does_not_go_on_without_the_locks_that_it_took(app):
+    def scenario():
+        with app.session() as session:
+            app.protected(lambda conn: len(session.scalars(select(Account).with_for_update()).all()))
+            with pytest.raises(SetupError, match="is over"):
+                session.execute(insert(Note).values(name="unlocked"))
+            session.rollback()
+            session.execute(insert(Note).values(name="afresh"))
+            session.commit()
+
+    await app.call(scenario)
+    assert await app.notes() == ["afresh"]

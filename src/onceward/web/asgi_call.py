@@ -10,7 +10,7 @@ from onceward.core.http import Exchange, Route, stream_refused
 from onceward.core.records import Answer, Claim
 from onceward.core.runner import ASYNC
 from onceward.core.store import Store, causes
-from onceward.core.transaction import CURRENT
+from onceward.core.transaction import CURRENT, Transaction
 from onceward.web.late import LateExchange, is_undone
 
 Scope = MutableMapping[str, Any]
@@ -131,10 +131,16 @@ class ProtectedCall:
             error = raised if isinstance(raised, Exception) else None
         finally:
             CURRENT.reset(outside)
+            if self.answered:
+                await self._end_leftovers(exchange.holder.transaction)
         if self._refusal:
             raise self._refusal
         if not (self.answered or self._unwinding):
             await self._settle_failure(error)
+
+    async def _end_leftovers(self, transaction: Transaction | None) -> None:
+        if transaction and transaction.link and (leftovers := transaction.link.leftovers()):
+            await self._store.loop_runner.io(leftovers)
 
     async def _settle_failure(self, error: Exception | None) -> None:
         if error is None and self._complete:

@@ -18,6 +18,7 @@ from sqlalchemy.orm import Session
 from onceward.core.errors import SetupError
 from onceward.core.ports import Fault
 from onceward.core.transaction import CURRENT, Phase, Transaction
+from onceward.db.drivers.sqlalchemy_follow_up import Reopened
 from onceward.db.drivers.sqlalchemy_lease import Cursor, Lease
 from onceward.db.drivers.sqlalchemy_roaming import Roaming
 from onceward.db.drivers.sqlalchemy_statements import Kind, kind_of
@@ -93,15 +94,24 @@ def _open() -> Transaction | None:
     return None if transaction is None or transaction.phase is Phase.ANSWERED else transaction
 
 
+def _reopened() -> Reopened | None:
+    link = getattr(CURRENT.get(), "link", None)
+    return link.reopened if isinstance(link, EngineLink) else None
+
+
 def _leased(connection: Any) -> bool:
     return isinstance(connection, Lease) or (isinstance(connection, Roaming) and connection.leased)
 
 
 def _before_statement(cursor: Any, sql: str, *rest: Any) -> None:
     """A write is refused before its commit, which could come after the key's, or never be asked for."""
-    if (transaction := _open()) is None or isinstance(cursor, Cursor) or rest[-1] is None:
+    if (transaction := CURRENT.get()) is None or isinstance(cursor, Cursor) or rest[-1] is None:
         return
     dialect, kind = rest[-1].dialect, kind_of(sql)
+    if transaction.phase is Phase.ANSWERED:
+        if kind is Kind.WRITE and (reopened := _reopened()):
+            reopened.written.add(rest[-1].root_connection)
+        return
     if kind in (Kind.CALL, Kind.WRITE):
         rest[-1].root_connection.info.pop(_ONLY_READ, None)
     least = Kind.LOCK if dialect is transaction.store.driver.source else Kind.WRITE
@@ -143,6 +153,8 @@ def _refuse(transaction: Transaction, dialect: object) -> NoReturn:
 def _session_began(session: Session, _: object, connection: Connection | None = None) -> None:
     transaction = _open()
     if transaction is None:
+        if reopened := _reopened():
+            reopened.began(session)
         if (this := ref(session)) not in (older := OLDER_SESSIONS.get()):
             OLDER_SESSIONS.set((this, *older[: _OLDER_SESSIONS_WATCHED - 1]))
     elif isinstance(transaction.link, EngineLink):

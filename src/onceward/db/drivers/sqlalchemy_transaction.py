@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import ref
 
 from sqlalchemy import Connection, Engine
@@ -14,7 +14,9 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 from sqlalchemy.orm import Session
 
 from onceward.core.ports import BASE_SAVEPOINT, Link, Mode, Params, Rows
+from onceward.core.runner import Operation
 from onceward.core.transaction import Transaction
+from onceward.db.drivers.sqlalchemy_follow_up import Reopened
 from onceward.db.drivers.sqlalchemy_journal import Party, Segment, State
 from onceward.db.drivers.sqlalchemy_lease import Lease
 from onceward.db.drivers.sqlalchemy_links import Checkout
@@ -32,6 +34,12 @@ _FOLLOW_UP_GRACE_S = 1.0
 OLDER_SESSIONS: ContextVar[tuple[ref[Session], ...]] = ContextVar("onceward_older_sessions", default=())
 
 
+class _Use(NamedTuple):
+    thread: int
+    worker: object
+    objects: object  # the session's identity map, which closing it replaces
+
+
 class _Loan:
     """The connection of the work, or of one block."""
 
@@ -43,13 +51,14 @@ class _Loan:
 
 class EngineLink(Link):
     revocable = True
+    reopened: Reopened | None = None
 
     def __init__(self, engine: Engine | AsyncEngine, checkout: Checkout, inner: Link, isolation: Any) -> None:
         self._engine, self.checkout, self._inner = engine, checkout, inner
         self.isolation = self._default_isolation = isolation
         self.autocommits, self.can_hold = inner.autocommits, inner.can_hold
         self.sharing: Sharing | None = None
-        self.sessions: dict[Session, tuple[int, object]] = {}  # those that the work used: thread and worker
+        self.sessions: dict[Session, _Use] = {}  # those that the work used
         self._older: list[Session] = []  # open before it, with nothing unsent then
         self._connections: dict[Session, Connection] = {}  # the latest that each took from this engine
         self._loans = [_Loan()]
@@ -90,7 +99,7 @@ class EngineLink(Link):
     def watch(self, session: Session, connection: Connection | None) -> None:
         sharing = self.sharing
         if sharing and not sharing.concluded:
-            self.sessions[session] = threading.get_ident(), sharing.turns.worker()
+            self.sessions[session] = _Use(threading.get_ident(), sharing.turns.worker(), session.identity_map)
             if connection is not None and connection.dialect is self.checkout.dialect:
                 self._connections[session] = connection
 
@@ -204,8 +213,8 @@ class EngineLink(Link):
     def _follow_up_is_writing(self, sharing: Sharing) -> bool:
         """A task or thread that the work started, and did not wait for, may be about to commit."""
         return sharing.writes_elsewhere() or any(
-            sharing.turns.runs_elsewhere(worker) and self._has_unsent_changes(session)
-            for session, (_, worker) in list(self.sessions.items())
+            sharing.turns.runs_elsewhere(use.worker) and self._has_unsent_changes(session)
+            for session, use in list(self.sessions.items())
         )
 
     def _has_unsent_changes(self, session: Session) -> bool:
@@ -249,8 +258,8 @@ class EngineLink(Link):
         """A session that outlives the attempt, as Flask's does, must not remember what was rolled back."""
         if self._committed:
             return
-        for session, (thread, _) in list(self.sessions.items()):
-            ours = thread == threading.get_ident() and not session._flushing  # or follow-up work has it
+        for session, use in list(self.sessions.items()):
+            ours = use.thread == threading.get_ident() and not session._flushing  # or follow-up work has it
             if ours and not isinstance(session.bind, Connection):
                 with suppress(Exception):  # its next use will say what is wrong with it
                     if session.in_transaction():
@@ -260,10 +269,16 @@ class EngineLink(Link):
     def _forget(self) -> None:
         """These lead back to the link, and cycles would cost each request a share of the collector's time."""
         if self.sharing:
+            used = list(self.sessions.items())
+            self.reopened = Reopened([each for each, use in used if each.identity_map is not use.objects])
             self.sharing.ended = True
         self.sharing, self._loans, self.sessions, self._older = None, [], {}, []
         self._connections.clear()
         self._inner.on_lost = None
+
+    def leftovers(self) -> Operation[None] | None:
+        reopened, self.reopened = self.reopened, None
+        return self.checkout.call(reopened.close) if reopened and reopened.left_open() else None
 
     def in_transaction(self) -> bool:
         return self._inner.in_transaction()
