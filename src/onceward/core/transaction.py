@@ -71,7 +71,7 @@ class Transaction:
         self.final = False  # the handler asked for its refusal to be recorded
         self.kept = False  # the handler committed something, which may include writes
         self.joined = False  # the application has asked for this transaction
-        self.commit_sent = False
+        self.commit_sent = self.claiming_late = False
         self.hooks = link.new_hooks()
         self.blocks: list[Block] = []
         self._pristine = True  # nothing has run since the claim
@@ -87,7 +87,13 @@ class Transaction:
         self.claims, self._pristine = (claim,), False
         self._before_claim = frozenset(f"onceward_{number}" for number in range(self.link.savepoints + 1))
         record: Record | None
-        (record,) = await self._despite_swallowed_error(self.store.dialect.claim, self.link, None, (claim,))
+        self.claiming_late = True
+        try:
+            (record,) = await self._despite_swallowed_error(
+                self.store.dialect.claim, self.link, None, (claim,)
+            )
+        finally:
+            self.claiming_late = False
         return record
 
     async def roll_back_to(self, savepoint: str) -> None:

@@ -131,7 +131,9 @@ class EngineLink(Link):
         try:
             if sharing.journal.dead:
                 await sharing.undo_dead()
-            sharing.journal.add_own(kind_of(sql))
+            # A restart claims the key again, so after nothing but reads the claim needs no savepoint.
+            if sharing.journal.segments or not (self.restartable and sharing.transaction.claiming_late):
+                sharing.journal.add_own(kind_of(sql))
             return await step(sql, params)
         finally:
             sharing.turns.leave()
