@@ -136,12 +136,12 @@ def begin_as_documented(engine):
 
     @event.listens_for(engine, "before_cursor_execute")
     def begin_at_the_first_write(conn, cursor, sql, *_):
-        if not sql.startswith("SELECT") and not conn.info.get("begun"):
-            conn.info["begun"] = True
+        if not sql.startswith("SELECT") and not vars(conn).get("begun"):
+            vars(conn)["begun"] = True  # not in `info`, which protected sessions share
             cursor.execute("BEGIN")
 
     for ending in ("commit", "rollback"):
-        event.listen(engine, ending, lambda conn: conn.info.pop("begun", None))
+        event.listen(engine, ending, lambda conn: vars(conn).pop("begun", None))
 
 
 async def test_sessions_that_write_one_at_a_time_always_agree(app):
