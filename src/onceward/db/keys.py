@@ -19,8 +19,8 @@ from onceward.core.records import decode_result, moment
 from onceward.core.runner import run_sync
 from onceward.core.settings import refuse_unknown
 from onceward.core.store import Store
-from onceward.db.own import own_transaction
-from onceward.db.upkeep import bare_transaction, let_others_write
+from onceward.db.own import bare_transaction, own_transaction
+from onceward.db.upkeep import let_others_write
 
 KeyState = Literal["in-flight", "parked", "completed", "erased", "expired"]
 Progress = Callable[[int], object]
@@ -146,7 +146,7 @@ async def erase(store: Store, scope: Any, operation: str, key: Any) -> bool:
             raise InFlight("This key's operation is unfinished, so it has no answer to erase yet.")
         return bool(await link.execute(sql["erase"], {**params, "first": key, "last": key}))
 
-    return await own_transaction(store, store.runner, work, scope=params["scope"])
+    return await own_transaction(store, work, scope=params["scope"])
 
 
 async def erase_scope(store: Store, scope: Any, progress: Progress | None) -> int:
@@ -170,4 +170,4 @@ async def _erase_span(store: Store, keys: list[StoredKey]) -> int:
             erased += await link.execute(store.dialect.queries("keys")["erase"], params)
         return erased
 
-    return await own_transaction(store, store.runner, work, scope=keys[0].scope)
+    return await own_transaction(store, work, scope=keys[0].scope)

@@ -22,10 +22,8 @@ class StoredSecrets:
     async def preconditions(self) -> Preconditions:
         now_s = time.monotonic()
         if self._cached is None or now_s >= self._stale_at_s:
-            store = self._store
-            mode = store.mode._replace(isolation="read-committed", read_only=True)
             rows = await own_transaction(
-                store, store.runner, lambda link: link.fetch(self._sql["valid"], {}), mode=mode
+                self._store, lambda link: link.fetch(self._sql["valid"], {}), read_only=True
             )
             self._cached = Preconditions([secret.encode() for (secret,) in rows])
             self._stale_at_s = now_s + _REFRESH_S
@@ -39,5 +37,5 @@ class StoredSecrets:
                 self._sql["add"], {"secret": secrets.token_hex(32), "after_ms": _SIGNS_AFTER_MS}
             )
 
-        await own_transaction(self._store, self._store.runner, replace)
+        await own_transaction(self._store, replace)
         self._cached = None

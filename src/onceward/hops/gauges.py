@@ -1,7 +1,7 @@
 """Measures the work that is waiting, for every process that shares the database."""
 
 from onceward.core.store import Store
-from onceward.db.upkeep import bare_transaction
+from onceward.db.own import bare_transaction
 from onceward.hops.outbox import AsyncOutbox
 from onceward.hops.unfinished import count_parked
 

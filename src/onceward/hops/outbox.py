@@ -66,9 +66,8 @@ class _Operations:
 
     async def _with_table(self, work: Callable[[Table], Awaitable[T]], *, read_only: bool = False) -> T:
         store = self._store
-        mode = store.mode._replace(isolation="read-committed", read_only=read_only)
         return await own_transaction(
-            store, store.runner, lambda link: work(Table(store.dialect, link)), mode=mode
+            store, lambda link: work(Table(store.dialect, link)), read_only=read_only
         )
 
 

@@ -131,7 +131,7 @@ class Pump:
         ]
         purging = now_s >= self._purge_at_s or self._sent - self._sent_at_purge >= PURGE_BATCH_ROWS // 2
         work = partial(self._exchange, finished, renewing, self._room(staying, now_s), purging)
-        taken, more = await own_transaction(store, store.runner, work)
+        taken, more = await own_transaction(store, work)
         if purging:
             self._purge_at_s, self._sent_at_purge = now_s + _PURGE_INTERVAL_S, self._sent
         for parcel in renewing:
