@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from onceward.core.ports import Fault, Link, Mode
 from onceward.core.records import BUSY, Claim, Identity, Record
 from onceward.core.store import causes
-from onceward.db.postgres import Postgres
+from onceward.db.postgres import Postgres, sqlstate
 from onceward.db.statements import record_params, repeated
 
 T = TypeVar("T")
@@ -51,10 +51,10 @@ class IndexClaim(Postgres):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__()
-        self._engine, self._statements = engine, self.queries("records")
+        self._engine = engine
 
     def classify(self, error: BaseException) -> Fault | None:
-        code = _code(error)
+        code = sqlstate(error)
         if code in _ALREADY_EXISTS:
             return Fault.DUPLICATE
         # These engines may report a silent node as an internal error or a timeout, even during COMMIT.
@@ -65,13 +65,9 @@ class IndexClaim(Postgres):
             await self._start(link, mode)
         if not claims:
             return []
-        ((lock, statement, scan, has_standby, *_),) = await link.fetch(
-            self._statements["swap_settings"], _HURRIED
-        )
+        ((lock, statement, scan, has_standby, *_),) = await link.fetch(self._sql["swap_settings"], _HURRIED)
         found = await self._hold_all(link, [claim.identity for claim in claims])
-        await link.fetch(
-            self._statements["swap_settings"], {"lock": lock, "statement": statement, "scan": scan}
-        )
+        await link.fetch(self._sql["swap_settings"], {"lock": lock, "statement": statement, "scan": scan})
         found = {key: record and record._replace(unconfirmed=has_standby) for key, record in found.items()}
         return [found.get(claim.identity, BUSY) for claim in claims]
 
@@ -84,14 +80,14 @@ class IndexClaim(Postgres):
             await link.rollback()
             await link.begin(mode)
         timeouts = {name: str(getattr(mode, name)) for name in ("claim_timeout_ms", "lock_timeout_ms")}
-        ((*_, isolation),) = await link.fetch(self._statements["start"], timeouts)
+        ((*_, isolation),) = await link.fetch(self._sql["start"], timeouts)
         if self._engine.locks_tables and isolation != "read committed":
-            await link.execute(self._statements["run_beside_others"])
+            await link.execute(self._sql["run_beside_others"])
 
     async def _keep_others_out(self, link: Link) -> bool:
         try:
-            await link.execute(self._statements["run_alone_timeout"])
-            await link.execute(self._statements["run_alone"])
+            await link.execute(self._sql["run_alone_timeout"])
+            await link.execute(self._sql["run_alone"])
         except Exception as error:
             if not self._blocked(error):
                 raise
@@ -127,7 +123,7 @@ class IndexClaim(Postgres):
 
     def _blocked(self, error: BaseException) -> bool:
         return any(
-            _code(each) == _TIMED_OUT or self.classify(each) is Fault.CONTENDED for each in causes(error)
+            sqlstate(each) == _TIMED_OUT or self.classify(each) is Fault.CONTENDED for each in causes(error)
         )
 
     async def _hold(self, link: Link, keys: list[Identity]) -> dict[Identity, Record | None]:
@@ -135,7 +131,7 @@ class IndexClaim(Postgres):
         if expired:
             await self._delete_expired(link, expired)
         if absent := [key for key in keys if key not in found]:
-            sql = self._statements
+            sql = self._sql
             rows, params = repeated(sql["insert_row"], ", ", _named(absent))
             inserted = await link.fetch(f"{sql['insert']} {rows} {sql['insert_end']}", params)
             if held := [(scope, operation, key) for scope, operation, key in inserted]:
@@ -163,11 +159,11 @@ class IndexClaim(Postgres):
         return await link.execute(*self._where("delete_if_expired", keys))
 
     def _where(self, name: str, keys: list[Identity]) -> tuple[str, dict[str, Any]]:
-        wanted, params = repeated(self._statements["identity"], " OR ", _named(keys))
-        return f"{self._statements[name]} ({wanted})", params
+        wanted, params = repeated(self._sql["identity"], " OR ", _named(keys))
+        return f"{self._sql[name]} ({wanted})", params
 
     async def record(self, link: Link, results: Sequence[tuple[Claim, bytes]]) -> bool:
-        sql = self._statements
+        sql = self._sql
         if not await link.fetch(sql["still_claiming"], {}):
             return False
         if results:
@@ -176,7 +172,7 @@ class IndexClaim(Postgres):
         return True
 
     async def purge(self, link: Link, most: int) -> int:
-        sql = self._statements
+        sql = self._sql
         await link.fetch(sql["start"], {"claim_timeout_ms": "5000", "lock_timeout_ms": "0"})
         await link.fetch(sql["swap_settings"], _PURGING)
         lock = f" {self.macros['skip_locked']}" if self._engine.skips_locked_rows else ""
@@ -195,17 +191,8 @@ class IndexClaim(Postgres):
             migration = pattern.sub(replacement, migration)
         return migration
 
-    async def confirm(self, link: Link) -> None:
-        await link.begin(Mode("read-committed"))
-        await link.fetch(self._statements["await_standby"], {})
-        await link.commit()
-
     async def wrote(self, link: Link) -> bool:
-        return not self._engine.locks_tables or bool(await link.fetch(self._statements["wrote"], {}))
-
-
-def _code(error: BaseException) -> str:
-    return str(getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or "")
+        return not self._engine.locks_tables or await super().wrote(link)
 
 
 def _named(keys: Iterable[Identity]) -> Iterable[dict[str, str]]:

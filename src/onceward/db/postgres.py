@@ -30,9 +30,8 @@ _LOST_CLASSES = ("08", "57P", "58")
 class Postgres(SqlDialect):
     name = "postgres"
     sees_writes = True
-    ping = bytes.fromhex(
-        "0000000804d21630"
-    )  # GSSENCRequest, which a server neither logs nor holds against us
+    # GSSENCRequest, which a server neither logs nor holds against us.
+    ping = bytes.fromhex("0000000804d21630")
     folders: ClassVar[tuple[str, ...]] = ("common", "postgres")
     macros: ClassVar[Mapping[str, str]] = {
         "now_ms": "CAST(date_part('epoch', statement_timestamp()) * 1000 AS bigint)",
@@ -44,8 +43,8 @@ class Postgres(SqlDialect):
         self._sql = self.queries("records")
 
     def classify(self, error: BaseException) -> Fault | None:
-        code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
-        if not isinstance(code, str):
+        code = sqlstate(error)
+        if not code:
             return None
         return _FAULTS.get(code) or (Fault.LOST if code.startswith(_LOST_CLASSES) else Fault.REJECTED)
 
@@ -114,6 +113,12 @@ class Postgres(SqlDialect):
 
     async def wrote(self, link: Link) -> bool:
         return bool(await link.fetch(self._sql["wrote"], {}))
+
+
+def sqlstate(error: BaseException) -> str:
+    """The server's code, as any driver reports it. Empty if the server did not raise `error`."""
+    code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+    return code if isinstance(code, str) else ""
 
 
 def _found(rows: Rows, claims: Sequence[Claim]) -> list[Record | None]:
