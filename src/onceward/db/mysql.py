@@ -12,14 +12,14 @@ import hashlib
 import math
 import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from onceward.core.errors import ResultNotStorable, SetupError, Unavailable
 from onceward.core.ports import Fault, Link, Mode
 from onceward.core.records import BUSY, Claim, Identity, Record
 from onceward.core.store import causes
-from onceward.db.statements import SqlDialect, record_params, repeated
+from onceward.db.statements import STATEMENT_BYTES, SqlDialect, chunks, record_params, repeated
 
 _FAULTS = {
     1020: Fault.CONFLICT,  # MariaDB's innodb_snapshot_isolation
@@ -48,7 +48,6 @@ _COMMITTING = re.compile(
     re.IGNORECASE | re.VERBOSE | re.DOTALL,
 )
 
-_STATEMENT_BYTES = 1 << 20  # of results; escaping may double it, and servers accept 16 MiB or more
 _ROW_OVERHEAD_BYTES = 6000
 _LONGEST_TIMEOUT_S = 2_147_483
 
@@ -147,8 +146,8 @@ class MySql(SqlDialect):
         return False
 
     async def record(self, link: Link, results: Sequence[tuple[Claim, bytes]]) -> bool:
-        for chunk in _chunks(results):
-            if len(chunk[0][1]) > 2 * _STATEMENT_BYTES:
+        for chunk in chunks(results, lambda each: len(each[1]), _ROW_OVERHEAD_BYTES // 2):
+            if len(chunk[0][1]) > 2 * STATEMENT_BYTES:
                 await self._require_room(link, len(chunk[0][1]))
             rows, params = repeated(self._sql["record_row"], ", ", (record_params(*each) for each in chunk))
             await link.execute(f"{self._sql['record']} {rows}", params)
@@ -197,17 +196,6 @@ def _whole_seconds(milliseconds: int) -> int:
 
 def _text(value: bytes) -> str:
     return bytes(value).decode()
-
-
-def _chunks(results: Sequence[tuple[Claim, bytes]]) -> Iterator[Sequence[tuple[Claim, bytes]]]:
-    start = size = 0
-    for position, (_, result) in enumerate(results):
-        if size and size + len(result) > _STATEMENT_BYTES:
-            yield results[start:position]
-            start, size = position, 0
-        size += len(result) + _ROW_OVERHEAD_BYTES // 2
-    if results:
-        yield results[start:]
 
 
 def _require_version(version: str) -> None:

@@ -1,13 +1,17 @@
 """Reads the `.sql` files, and respells their `:name` parameters for each driver."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from importlib.resources import files
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from onceward.core.ports import Dialect, Params
 from onceward.core.records import Claim
+
+T = TypeVar("T")
+
+STATEMENT_BYTES = 1 << 20  # of rows; escaping may double it, and MySQL servers accept 16 MiB or more
 
 _NAMED = re.compile(r"^-- name: (\w+)\n", re.MULTILINE)
 _COMMENT = re.compile(r"^\s*--.*\n", re.MULTILINE)
@@ -58,6 +62,19 @@ def repeated(fragment: str, separator: str, rows: Iterable[Params]) -> tuple[str
         fragments.append(text)
         params.update({f"{name}_{number}": row[name] for name in names})
     return separator.join(fragments), params
+
+
+def chunks(rows: Sequence[T], size_of: Callable[[T], int], overhead_bytes: int) -> Iterator[Sequence[T]]:
+    """Runs of rows that each fit in one statement. A row that is too large by itself goes alone."""
+    start = size = 0
+    for position, row in enumerate(rows):
+        row_bytes = size_of(row)
+        if size and size + row_bytes > STATEMENT_BYTES:
+            yield rows[start:position]
+            start, size = position, 0
+        size += row_bytes + overhead_bytes
+    if rows:
+        yield rows[start:]
 
 
 @lru_cache(4096)

@@ -6,15 +6,14 @@ pending ──> sent ──> purged        An event is `held` while an earlier o
 held  parked ──> discarded         No wake-up is lost, because holding locks the event ahead.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from onceward.core.ports import Dialect, Link, Params, Rows
-from onceward.db.statements import repeated
+from onceward.db.statements import chunks, repeated
 
 # A row of up to this size is read as it is found. Larger ones are read while the relay has room for them.
 _SMALL_BYTES = 8192
-_STATEMENT_BYTES = 1 << 20
 _ROW_OVERHEAD_BYTES = 1000
 
 
@@ -40,14 +39,14 @@ class Table:
             await self._link.fetch(self._sql["plan"], {})
 
     async def fetch(self, name: str, seqs: Collection[int] | None = None, **params: Any) -> Rows:
-        return (
-            () if seqs is not None and not seqs else await self._link.fetch(*self._bind(name, seqs, params))
-        )
+        if seqs is not None and not seqs:
+            return ()
+        return await self._link.fetch(*self._bind(name, seqs, params))
 
     async def change(self, name: str, seqs: Collection[int] | None = None, **params: Any) -> int:
-        return (
-            0 if seqs is not None and not seqs else await self._link.execute(*self._bind(name, seqs, params))
-        )
+        if seqs is not None and not seqs:
+            return 0
+        return await self._link.execute(*self._bind(name, seqs, params))
 
     def _bind(self, name: str, seqs: Collection[int] | None, params: dict[str, Any]) -> tuple[str, Params]:
         sql = self._sql[name]
@@ -74,7 +73,7 @@ class Table:
                 "insert_arrays", None, **{name: [each[name] for each in rows] for name in rows[0]}
             )
         else:
-            for chunk in _chunks(rows):
+            for chunk in chunks(rows, lambda each: len(each["body"]), _ROW_OVERHEAD_BYTES):
                 values, params = repeated(row, ", ", chunk)
                 await self._link.execute(f"{insert} {values}", params)
 
@@ -110,13 +109,3 @@ class Table:
 
     async def purge(self, most: int) -> int:
         return await self.change("delete", [seq for (seq,) in await self.fetch("expired", most=most)])
-
-
-def _chunks(rows: Sequence[Params]) -> Iterator[Sequence[Params]]:
-    start = size = 0
-    for position, row in enumerate(rows):
-        if size and size + len(row["body"]) > _STATEMENT_BYTES:
-            yield rows[start:position]
-            start, size = position, 0
-        size += len(row["body"]) + _ROW_OVERHEAD_BYTES
-    yield rows[start:]
