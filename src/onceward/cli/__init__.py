@@ -6,16 +6,7 @@ from typing import Any
 import click
 
 # Each command is imported only when it runs, so that none pays for another's dependencies.
-_COMMANDS = {
-    "serve": "serve",
-    "tenants": "tenants",
-    "migrate": "migrate",
-    "keys": "keys",
-    "operations": "operations",
-    "events": "events",
-    "audit": "audit",
-    "check": "check",
-}
+_COMMANDS = ("serve", "tenants", "migrate", "keys", "operations", "events", "audit", "check")
 
 
 class _LazyGroup(click.Group):
@@ -25,7 +16,7 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = getattr(import_module(f"onceward.cli.{_COMMANDS[cmd_name]}"), cmd_name)
+        command: click.Command = getattr(import_module(f"onceward.cli.{cmd_name}"), cmd_name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

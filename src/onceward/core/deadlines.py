@@ -1,6 +1,6 @@
 """Timeouts that are nearly always called off, and so share one timer.
 
-A request sets three. With `asyncio.timeout` and `call_later`, they took a tenth of its time.
+A request sets several, and `asyncio.timeout` would schedule and cancel a timer for each.
 """
 
 import asyncio

@@ -70,7 +70,7 @@ class Settings:
     max_result_bytes: int
     pool_size: int
     isolation: Isolation | None
-    claim: Literal["auto", "index"] = "auto"
+    claim: Literal["auto", "index"]
 
     @classmethod
     def of(cls, **options: Unpack[Options]) -> Self:

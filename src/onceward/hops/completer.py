@@ -18,7 +18,10 @@ _ROUND_OPERATIONS = 100
 
 
 async def complete(
-    store: Store, definitions: Mapping[str, Definition], limit: int, stopped: Callable[[], bool] = bool
+    store: Store,
+    definitions: Mapping[str, Definition],
+    limit: int,
+    stopped: Callable[[], bool] = lambda: False,
 ) -> int:
     """Try up to `limit` due operations of each name, and count those that finish."""
     refuse_transaction(store, "A completer")

@@ -145,9 +145,8 @@ class Pump:
     def _room(self, staying: list[Parcel], now_s: float) -> tuple[int, int]:
         if self._stopping or now_s < self._take_at_s or self._senders.stuck:
             return 0, 0
-        return self._policy.capacity - len(staying), _MAX_HELD_BYTES - sum(
-            len(each.delivery.body) for each in staying
-        )
+        held_bytes = sum(len(each.delivery.body) for each in staying)
+        return self._policy.capacity - len(staying), _MAX_HELD_BYTES - held_bytes
 
     async def _exchange(
         self, finished: list[Parcel], renewing: list[Parcel], room: tuple[int, int], purging: bool, link: Link
