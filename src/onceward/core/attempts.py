@@ -14,12 +14,14 @@ import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
-from onceward.core.errors import OncewardError, OutcomeUnknown, SetupError, Unavailable
+from onceward.core.errors import OncewardError, OutcomeUnknown, Unavailable
+from onceward.core.faults import explain, unreachable
 from onceward.core.gate import Gate
 from onceward.core.ports import Fault, Link, Mode
 from onceward.core.records import Claim, Record
-from onceward.core.runner import Runner
+from onceward.core.runner import Operation, Runner
 from onceward.core.signals import Ending, Trace
 from onceward.core.store import PURGE_BATCH_ROWS, Store
 from onceward.core.transaction import (
@@ -29,12 +31,12 @@ from onceward.core.transaction import (
     Phase,
     Transaction,
     current,
-    ended_early,
 )
 from onceward.core.watchdog import TICK_S, WATCHDOG
 
 log = logging.getLogger("onceward")
 
+T = TypeVar("T")
 Connect = Callable[[], Awaitable[Link]]
 
 DATABASE_TIMEOUT_S = 4.0  # for Onceward's own statements, beyond any wait for a lock
@@ -42,10 +44,6 @@ _GRACE_S = 2 * TICK_S  # the watchdog goes first: a cancelled driver would wait 
 _OUTAGE_PATIENCE_S = 2.0  # how long to queue for, or try other connections to, a database that is failing
 _CONFLICTS_BEFORE_RUNNING_ALONE = 2
 _PURGE_MODE = Mode("read-committed")
-
-
-class Contended(Unavailable):
-    """A lock was not granted in time. Other work, which does not need it, may still succeed."""
 
 
 class Attempts:
@@ -94,7 +92,7 @@ class Attempts:
                     stale = False
                 if isinstance(error, TimeoutError):
                     await self._end(discard=True)
-                    raise _unreachable() from error
+                    raise unreachable() from error
                 if stale and not self._connect and self._count_failure():
                     await self._discard_keeping_place()
                 elif not await self.fail(error, ours=True):
@@ -140,6 +138,17 @@ class Attempts:
         self._unconfirmed = record is not None and record.unconfirmed
         return record
 
+    async def run_own(self, statements: Operation[T]) -> T:
+        """Run Onceward's own statements, and do not wait for ever on a server that has gone silent."""
+        limit_s = self._claim_limit_s()
+        self._allow(limit_s)
+        try:
+            async with self.runner.limit(limit_s):
+                return await self.runner.io(statements)
+        except TimeoutError:
+            self.transaction.fault = Fault.LOST
+            raise
+
     def _claim_limit_s(self) -> float:
         return DATABASE_TIMEOUT_S + self._mode.lock_timeout_ms / 1000
 
@@ -173,7 +182,7 @@ class Attempts:
                 self._end_trace("unknown" if transaction.commit_sent else "rolled-back")
                 await self._end(discard=True)
                 if not transaction.commit_sent:
-                    raise _unreachable() from error
+                    raise unreachable() from error
                 self.store.counts["unknown_commits"] += 1
                 raise transaction.outcome_unknown() from error
             elif await self.fail(error, ours=True):
@@ -228,7 +237,7 @@ class Attempts:
                 self._mode = self._mode._replace(alone=True)
             await self.runner.sleep(random.uniform(0, min(0.001 * 2**self._failures, 0.05)))
             return True
-        if replacement := _explain(fault, ours):
+        if replacement := explain(fault, ours):
             raise replacement from error
         return False
 
@@ -239,7 +248,7 @@ class Attempts:
                 await self.runner.io(self._finish())
         except Exception as error:
             await self._end(discard=True)
-            raise _unreachable() from error
+            raise unreachable() from error
         self._leave_gate()
         self._end_trace("nothing-to-do")
 
@@ -343,29 +352,3 @@ async def _roll_back(link: Link, held: bool) -> None:
     await link.reset()
     WATCHDOG.unwatch(link)
     return await link.release()
-
-
-def _unreachable() -> Unavailable:
-    return Unavailable(
-        "The database connection was lost or timed out, and this attempt committed nothing. "
-        "Retry under the same key."
-    )
-
-
-def _explain(fault: Fault | None, ours: bool) -> OncewardError | None:
-    if fault is Fault.LOST:
-        return _unreachable()
-    if fault is Fault.CONTENDED:
-        return Contended("The database was locked for too long. Nothing changed; retry under the same key.")
-    if fault is Fault.FORBIDDEN:
-        return ended_early()
-    if ours and fault is Fault.NO_SCHEMA:
-        return SetupError(
-            "Onceward's tables are missing. Call once.migrate(), or run `onceward migrate --library`."
-        )
-    if ours and fault is Fault.ABORTED:
-        return SetupError(
-            "The protected work caught a database error and went on, but the database had already failed "
-            "the transaction. Put the statement that may fail in a nested transaction."
-        )
-    return None

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onceward.core.attempts import Attempts, Contended
+from onceward.core.attempts import Attempts
 from onceward.core.errors import InvalidRequest, OncewardError, OutcomeUnknown, SetupError, Unavailable
+from onceward.core.faults import Contended
 from onceward.core.fingerprint import fingerprint_payload
 from onceward.core.keys import check_key, check_name
 from onceward.core.protocol import answer_from, call_inside

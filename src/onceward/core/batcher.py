@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onceward.core import protocol
-from onceward.core.attempts import Attempts, Contended
+from onceward.core.attempts import Attempts
 from onceward.core.batch import (
     BatchWork,
     Entry,
@@ -20,6 +20,7 @@ from onceward.core.batch import (
     one_each,
 )
 from onceward.core.errors import InFlight, OutcomeUnknown
+from onceward.core.faults import Contended
 from onceward.core.gate import FairQueue, overloaded
 from onceward.core.keys import check_name
 from onceward.core.records import Outcome

@@ -15,12 +15,11 @@ import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
-from onceward.core.attempts import DATABASE_TIMEOUT_S, Attempts, Connect
+from onceward.core.attempts import Attempts, Connect
 from onceward.core.errors import OutcomeUnknown, SetupError, Unavailable
-from onceward.core.ports import Fault
 from onceward.core.protocol import Turn, Work, answer_from, call_inside
 from onceward.core.records import Claim, Record
-from onceward.core.runner import Operation, Runner
+from onceward.core.runner import Runner
 from onceward.core.store import Store
 from onceward.core.transaction import CURRENT, Phase, current, ended_early
 from onceward.hops.lease_rows import Lease, LeaseRows, Reason
@@ -53,18 +52,6 @@ def unfinished_error(key: str) -> OutcomeUnknown:
         "The operation has begun and may have taken effect. Retry under the same key; do not use a new one.",
         key,
     )
-
-
-async def own(attempts: Attempts, statements: Operation[T]) -> T:
-    """Run Onceward's own statements, and do not wait for ever on a server that has gone silent."""
-    limit_s = DATABASE_TIMEOUT_S + attempts.store.mode.lock_timeout_ms / 1000
-    attempts._allow(limit_s)
-    try:
-        async with attempts.runner.limit(limit_s):
-            return await attempts.runner.io(statements)
-    except TimeoutError:
-        attempts.transaction.fault = Fault.LOST
-        raise
 
 
 class Leases:
@@ -115,7 +102,7 @@ class Leases:
                     if work:
                         await call_inside(attempts, work)
                     ours = True
-                    value = await own(attempts, apply())
+                    value = await attempts.run_own(apply())
                 except Exception as error:
                     if await attempts.fail(error, ours=ours):
                         continue
@@ -257,9 +244,9 @@ class LeaseTurn(Turn):
             got: bool | Reason = record is None
             try:
                 if record is None:
-                    await own(attempts, holder.start(rows))
+                    await attempts.run_own(holder.start(rows))
                 elif record.state == "pending":
-                    got = await own(attempts, holder.take_over(rows))
+                    got = await attempts.run_own(holder.take_over(rows))
             except Exception as error:
                 holder.held = False
                 if await attempts.fail(error, ours=True):

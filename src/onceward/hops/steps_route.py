@@ -16,7 +16,7 @@ from onceward.core.protocol import Turn
 from onceward.core.records import Answer, Claim, Identity, Record
 from onceward.core.transaction import Transaction
 from onceward.hops.lease_rows import LeaseRows
-from onceward.hops.leases import Fenced, Leases, own, refuse_transaction, unfinished_error
+from onceward.hops.leases import Fenced, Leases, refuse_transaction, unfinished_error
 
 _DENIALS = (401, 403)
 _ROUTE: ContextVar["StepsRoute | None"] = ContextVar("onceward_steps_route", default=None)
@@ -38,7 +38,7 @@ class _PinTurn(Turn):
             rows = self._leases.rows(attempts)
             try:
                 if record is None:
-                    await own(attempts, rows.pin(claim))
+                    await attempts.run_own(rows.pin(claim))
             except Exception as error:
                 if await attempts.fail(error, ours=True):
                     continue
