@@ -12,7 +12,7 @@ from onceward.core.batch import MAX_BATCH_ITEMS, BatchWork, Item, Result
 from onceward.core.batcher import Gatherer
 from onceward.core.errors import SetupError
 from onceward.core.keys import check_key, check_name
-from onceward.core.records import Claim, KeyInfo, Outcome, describe
+from onceward.core.records import Claim, KeyInfo, Outcome
 from onceward.core.runner import ASYNC, SYNC, BlockingContext, Runner, blocking, run_sync
 from onceward.core.settings import Duration, Options, Settings, count, milliseconds, seconds
 from onceward.core.signals import COUNTERS
@@ -51,7 +51,7 @@ class _Operations:
 
     @property
     def dialect(self) -> str:
-        """ "sqlite", "postgres" or "mysql"."""
+        """One of "sqlite", "postgres" and "mysql"."""
         return self._store.dialect.name
 
     @property
@@ -186,21 +186,8 @@ class AsyncOnceward(_Operations):
 
     async def look_up(self, *, scope: Any, operation: str, key: Any) -> KeyInfo | None:
         """None does not prove that nothing happened: the record may have expired, or be on its way."""
-        store = self._store
         claim = Claim(check_name("scope", scope), check_name("operation", operation), check_key(key), b"", 0)
-        if store.flights.busy(claim.identity):
-            return KeyInfo("in-flight")
-        wanted = store.flights.wanted(claim.identity)
-        # On SQLite, only the write lock holds a key, and it does not say which.
-        mode = store.mode._replace(read_only=self.dialect == "sqlite")
-        attempts = Attempts(store, self._runner, claim.scope, mode)
-        try:
-            (record,) = await attempts.look_up((claim,))
-        finally:
-            await attempts.close()
-        if record is None:
-            return KeyInfo("in-flight") if wanted else None
-        return describe(record)
+        return await protocol.look_up(self._store, claim)
 
     def steps(
         self, name: str, *, lease: Duration = 30, retention: Duration | None = None, max_runs: int = 20
@@ -329,7 +316,10 @@ class Onceward(_Operations):
         return BlockingContext(Block(self._current()))
 
     def list_keys(self, **search: Unpack[keys.Search]) -> Iterator[keys.StoredKey]:
-        """As `AsyncOnceward.list_keys`."""
+        """The records that match `scope`, `operation`, `key` and `state`, read a slice at a time.
+
+        `values=True` also reads their answers. `progress` gets the number of records read so far.
+        """
         return iter(keys.KeyScan(self._store, search))
 
     def steps(

@@ -143,6 +143,10 @@ def stream_refused() -> ResultNotStorable:
     )
 
 
+def invites_retry(answer: Answer) -> bool:
+    return any(name.lower() == "retry-after" for name, _ in answer.headers)
+
+
 def _replayable(answer: Answer) -> Answer:
     headers = [(name.lower(), value) for name, value in answer.headers]
     dropped = _UNREPLAYED_HEADERS.union(
@@ -210,8 +214,11 @@ class Exchange:
     async def _is_recorded(self, answer: Answer, transaction: Transaction | None, handled: bool) -> bool:
         status = answer.status
         # A refusal that invites a retry must not be what the retry gets.
-        invites_retry = status >= 400 and any(name.lower() == "retry-after" for name, _ in answer.headers)
-        if handled and status in self._route.recorded_statuses and not invites_retry:
+        if (
+            handled
+            and status in self._route.recorded_statuses
+            and (status < 400 or not invites_retry(answer))
+        ):
             return True
         if status == 412 or status >= 500 or transaction is None or transaction.fault:
             return False

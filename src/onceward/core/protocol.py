@@ -20,7 +20,18 @@ from typing import Any, Protocol
 from onceward.core.attempts import Attempts
 from onceward.core.errors import InFlight, KeyReused, OutcomeUnknown, Unavailable
 from onceward.core.flights import Flight
-from onceward.core.records import BUSY, Claim, Outcome, Record, decode_result, encode_result, replay
+from onceward.core.records import (
+    BUSY,
+    Claim,
+    KeyInfo,
+    Outcome,
+    Record,
+    decode_result,
+    describe,
+    encode_result,
+    replay,
+)
+from onceward.core.store import Store
 from onceward.core.transaction import CURRENT, Transaction
 
 Work = Callable[[Any], Awaitable[Any]]
@@ -199,3 +210,20 @@ async def run(attempts: Attempts, work: Work, claim: Claim | None, wait_s: float
         return Outcome(decode_result(result), replayed=True)
     finally:
         await turn.close()
+
+
+async def look_up(store: Store, claim: Claim) -> KeyInfo | None:
+    """What is known of a key, here or in the database. It does not wait for one in flight."""
+    if store.flights.busy(claim.identity):
+        return KeyInfo("in-flight")
+    wanted = store.flights.wanted(claim.identity)
+    # On SQLite, only the write lock holds a key, and it does not say which.
+    mode = store.mode._replace(read_only=store.dialect.name == "sqlite")
+    attempts = Attempts(store, store.runner, claim.scope, mode)
+    try:
+        (record,) = await attempts.look_up((claim,))
+    finally:
+        await attempts.close()
+    if record is None:
+        return KeyInfo("in-flight") if wanted else None
+    return describe(record)

@@ -7,7 +7,7 @@ from onceward.core.errors import (
     PreconditionRequired,
     Unavailable,
 )
-from onceward.core.http import Exchange, Route, problem_answer
+from onceward.core.http import Exchange, Route, invites_retry, problem_answer
 from onceward.core.records import Answer, Claim, encode_result
 from onceward.core.transaction import Transaction
 from onceward.hops.lease_rows import Lease, error_name
@@ -103,5 +103,4 @@ class ExternalExchange(Exchange):
                 return False
         if await super()._is_recorded(answer, None, handled):
             return True
-        invites_retry = any(name.lower() == "retry-after" for name, _ in answer.headers)
-        return status < 500 and status not in _TRY_LATER_STATUSES and not invites_retry
+        return status < 500 and status not in _TRY_LATER_STATUSES and not invites_retry(answer)
