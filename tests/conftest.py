@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,9 @@ from tests.support.processes import Process
 from tests.support.programs import MYSQL_FLAVOUR, MissingProgram, find
 from tests.support.proxy import Proxy
 from tests.support.rabbitmq import RabbitMQ
+from tests.support.sample import is_sampled, pattern_for
+
+TESTS = Path(__file__).parent
 
 
 @pytest.hookimpl(wrapper=True)
@@ -40,6 +44,17 @@ def _fail_skipped(report):
 
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="count a skipped test as a failure")
+    parser.addoption("--sample", action="store_true", help="run only what tests/support/sample.py lists")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("sample") and collection_path.match("test_*.py"):
+        return pattern_for(collection_path.relative_to(TESTS).as_posix()) is None or None
+
+
+def pytest_collection_modifyitems(items, config):
+    if config.getoption("sample"):
+        items[:] = [item for item in items if is_sampled(item.path.relative_to(TESTS).as_posix(), item.name)]
 
 
 @pytest.fixture(scope="session")
