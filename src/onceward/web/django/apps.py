@@ -5,7 +5,7 @@ from django.db import connections
 from django.db.backends.signals import connection_created
 from django.db.models.signals import post_migrate
 
-from onceward.db.drivers.django_guard import guard_connection
+from onceward.db.drivers.django.guard import guard_connection
 from onceward.web.django import config, schema
 from onceward.web.django.checks import check_tables, check_views
 

@@ -17,8 +17,8 @@ from onceward.core.ports import Fault
 from onceward.core.records import Answer
 from onceward.core.runner import SYNC, run_sync
 from onceward.core.transaction import Transaction
-from onceward.db.drivers.django import application_blocks
-from onceward.db.drivers.django_links import DjangoLink
+from onceward.db.drivers.django.driver import application_blocks
+from onceward.db.drivers.django.links import DjangoLink
 from onceward.hops.external import RouteLease
 from onceward.web.django.config import Policy
 from onceward.web.django.messages import KEY_VARIABLE, claim_for, to_answer, to_response

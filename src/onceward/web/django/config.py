@@ -17,7 +17,7 @@ from onceward.core.http import Effects, Route, RouteOptions
 from onceward.core.keys import check_name
 from onceward.core.runner import SYNC, run_sync
 from onceward.core.settings import Options, Settings
-from onceward.db.drivers.django import DjangoDriver
+from onceward.db.drivers.django.driver import DjangoDriver
 
 APP = "onceward.web.django"
 UNSAFE_METHODS = frozenset({"POST", "PUT", "PATCH", "DELETE"})

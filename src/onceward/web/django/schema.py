@@ -14,7 +14,7 @@ from onceward.core.ports import Dialect
 from onceward.core.runner import run_sync
 from onceward.core.settings import Settings
 from onceward.db.dialects import dialect_named
-from onceward.db.drivers.django_links import DjangoLink
+from onceward.db.drivers.django.links import DjangoLink
 from onceward.db.migrate import LIBRARY, pending_statements
 from onceward.web.django.config import library_options
 

@@ -9,9 +9,9 @@ from django.db import Error
 from onceward.core.errors import SetupError
 from onceward.core.ports import BASE_SAVEPOINT
 from onceward.core.runner import run_sync
-from onceward.db.drivers.django import application_blocks
-from onceward.db.drivers.django_guard import HOLDS_LOCKS
-from onceward.db.drivers.django_links import DjangoLink
+from onceward.db.drivers.django.driver import application_blocks
+from onceward.db.drivers.django.guard import HOLDS_LOCKS
+from onceward.db.drivers.django.links import DjangoLink
 
 
 @contextmanager

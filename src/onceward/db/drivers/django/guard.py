@@ -12,8 +12,8 @@ from onceward.core.errors import SetupError
 from onceward.core.ports import Fault
 from onceward.core.runner import run_sync
 from onceward.core.transaction import CURRENT, Phase, Transaction, ended_early
-from onceward.db.drivers.django_links import DjangoLink
-from onceward.db.drivers.django_statements import Kind, kind_of, locks_rows, verb_of
+from onceward.db.drivers.django.links import DjangoLink
+from onceward.db.drivers.django.statements import Kind, kind_of, locks_rows, verb_of
 from onceward.db.mysql import commits_implicitly
 
 HOLDS_LOCKS = "_onceward_holds_locks"  # a mark on an atomic block

@@ -11,8 +11,8 @@ from django.db import Error, InterfaceError
 
 from onceward.core.errors import SetupError
 from onceward.core.ports import BASE_SAVEPOINT, Link, Mode, Params, Rows
-from onceward.db.drivers.django_statements import Kind, kind_of
-from onceward.db.drivers.django_vendors import Vendor, vendor_for
+from onceward.db.drivers.django.statements import Kind, kind_of
+from onceward.db.drivers.django.vendors import Vendor, vendor_for
 
 Hook = Callable[[], object]
 
