@@ -7,10 +7,9 @@ import msgspec
 
 from onceward import Answer, AsyncOnceward, InFlight, StoredKey
 from onceward.cli.database import Failure
-from onceward.cli.operator import Name, application_db, with_application
-from onceward.cli.output import Listing, Progress, escaped, json_option, print_one, print_rows
+from onceward.cli.operator import Name, application_db, spellings, with_application
+from onceward.cli.output import Listing, Progress, escaped, json_option, print_one
 from onceward.core.http import HTTP_OPERATION
-from onceward.core.keys import unquote
 from onceward.db.keys import KeyState
 
 _COLUMNS = ("scope", "operation", "key", "state", "completed_at", "expires_at", "result_bytes")
@@ -69,7 +68,9 @@ def show(key: str, db: str, scope: str | None, operation: str | None, result: bo
     rows = with_application(db, work)
     if as_json:
         columns = [*_COLUMNS, "status", *(["result"] if result else [])]
-        print_rows(columns, ({**dict.fromkeys(columns), **row} for row in rows), as_json=True)
+        with Listing(columns, as_json=True, empty="") as listing:
+            for row in rows:
+                listing.add({**dict.fromkeys(columns), **row})
     else:
         for number, row in enumerate(rows):
             click.echo("\n" if number else "", nl=False)
@@ -131,9 +132,8 @@ def _reading() -> Progress:
 async def _find(
     once: AsyncOnceward, key: str, scope: str | None, operation: str | None, *, values: bool = False
 ) -> list[StoredKey]:
-    """The key as it was typed or, failing that, as a header with that value would have been stored."""
     found: list[StoredKey] = []
-    for spelling in filter(None, dict.fromkeys((key, unquote(key)))):
+    for spelling in spellings(key):
         with _reading() as progress:
             async for each in once.list_keys(
                 scope=scope, operation=operation, key=spelling, values=values, progress=progress

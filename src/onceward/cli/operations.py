@@ -7,10 +7,9 @@ import msgspec
 
 from onceward import Answer, AsyncOnceward, PreconditionFailed, Unfinished
 from onceward.cli.database import Failure
-from onceward.cli.operator import Name, application_db, with_application
+from onceward.cli.operator import Name, application_db, spellings, with_application
 from onceward.cli.output import Listing, Progress, escaped, json_option, print_one
 from onceward.core import codec
-from onceward.core.keys import unquote
 from onceward.hops.unfinished import Verdict
 
 _COLUMNS = ("scope", "operation", "key", "state", "reason", "call", "provider_key", "started_at")
@@ -149,8 +148,7 @@ class _NotFound(click.ClickException):
 
 
 async def _find(once: AsyncOnceward, key: str, scope: str | None, operation: str | None) -> Unfinished:
-    """The key as it was typed or, failing that, as a header with that value would have been stored."""
-    for spelling in filter(None, dict.fromkeys((key, unquote(key)))):
+    for spelling in spellings(key):
         found = await once.unfinished(scope=scope, operation=operation, key=spelling, limit=2)
         if len(found) > 1:
             raise Failure("Several operations have this key. Give --scope and --operation.")

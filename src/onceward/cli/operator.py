@@ -10,7 +10,7 @@ import click
 from onceward import AsyncOnceward, OncewardError, SetupError
 from onceward.cli.database import with_database
 from onceward.cli.options import option
-from onceward.core.keys import check_key, check_name
+from onceward.core.keys import check_key, check_name, unquote
 
 T = TypeVar("T")
 
@@ -45,6 +45,11 @@ def _open(url: str, **options: Any) -> AsyncOnceward:
     if not _SCHEME.match(url):
         raise SetupError("The URL must start with sqlite:///, postgresql:// or mysql://.")
     return AsyncOnceward(url, **options)
+
+
+def spellings(key: str) -> list[str]:
+    """The key as it was typed, and then as a header with that value would have been stored."""
+    return list(filter(None, dict.fromkeys((key, unquote(key)))))
 
 
 class Name(click.types.StringParamType):

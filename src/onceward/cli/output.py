@@ -4,7 +4,7 @@ import json
 import re
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -66,7 +66,7 @@ class Listing:
     An error leaves the array unclosed, so that no program takes part of a list for the whole.
     """
 
-    def __init__(self, columns: Sequence[str], *, as_json: bool, empty: str = "None found.") -> None:
+    def __init__(self, columns: Sequence[str], *, as_json: bool, empty: str) -> None:
         self._columns, self._as_json, self._empty = columns, as_json, empty
         self._waiting: list[list[str]] = []
         self._layout = ""
@@ -100,14 +100,6 @@ class Listing:
             click.echo("\n]" if self.count else "[]")
         elif error is None and not self.count:
             click.echo(self._empty, err=True)
-
-
-def print_rows(
-    columns: Sequence[str], rows: Iterable[Row], *, as_json: bool, empty: str = "None found."
-) -> None:
-    with Listing(columns, as_json=as_json, empty=empty) as listing:
-        for row in rows:
-            listing.add(row)
 
 
 class Progress:
