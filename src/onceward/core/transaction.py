@@ -86,15 +86,14 @@ class Transaction:
         """Claim in mid-transaction, because it took the application's own queries to learn the scope."""
         self.claims, self._pristine = (claim,), False
         self._before_claim = frozenset(f"onceward_{number}" for number in range(self.link.savepoints + 1))
-        record: Record | None
         self.claiming_late = True
         try:
-            (record,) = await self._despite_swallowed_error(
+            found: list[Record | None] = await self._despite_swallowed_error(
                 self.store.dialect.claim, self.link, None, (claim,)
             )
         finally:
             self.claiming_late = False
-        return record
+        return found[0]
 
     async def roll_back_to(self, savepoint: str) -> None:
         if savepoint != BASE_SAVEPOINT or not self.link.restartable:

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
 import asyncpg
-from asyncpg.connection import _Callback
+from asyncpg.connection import _Callback  # type: ignore[attr-defined]
 
 from onceward.core.errors import SetupError
 from onceward.core.ports import Dialect, Driver, Link, Mode, Params, Rows
@@ -58,7 +58,7 @@ class AsyncpgLink(Link):
         await adapt_asyncpg(self._raw)
         self._raw._top_xact = _Begun
         self._hold = inline(sql, params)
-        status = await self._raw.execute(f"{begin_statement(mode.isolation)};{self._hold}")
+        status: str = await self._raw.execute(f"{begin_statement(mode.isolation)};{self._hold}")
         self.restartable = status == _NO_ROWS
         return self.restartable
 
@@ -165,7 +165,8 @@ class _JoinedConnection:
 
 # Found at once, where __getattr__ follows a failed search.
 for _name in ("execute", "executemany", "fetch", "fetchrow", "fetchval"):
-    setattr(_JoinedConnection, _name, property(partial(_JoinedConnection.__getattr__, name=_name)))
+    _getter = partial(_JoinedConnection.__getattr__, name=_name)  # type: ignore[call-arg]
+    setattr(_JoinedConnection, _name, property(_getter))
 
 
 class _JoinedTransaction(Block):
