@@ -34,6 +34,7 @@ class Progress:
     def __init__(self, holder: Holder) -> None:
         self._holder, self._lease = holder, holder.lease
         self._store = holder.leases.store
+        self.identity = holder.lease.claim.identity
         self._recorded = read_journal(holder.lease.journal)
         self._names: set[str] = set()
         self._running: str | None = None
@@ -153,7 +154,7 @@ class Progress:
 class _Steps:
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
-        self.scope, _, self.key = progress._lease.claim.identity
+        self.scope, _, self.key = progress.identity
 
     async def _atomic(self, name: str, work: Callable[[Any], Any]) -> Any:
         return await self._progress.step(name, lambda: self._progress.atomic(name, work), is_call=False)

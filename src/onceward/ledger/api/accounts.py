@@ -65,9 +65,9 @@ async def get_account(service: Service, request: Request) -> Answer:
 
 def _unless_cached(request: Request, value: object, etag: tuple[str, str]) -> Answer:
     cached = request.header(b"if-none-match") or ""
-    return (
-        Answer(304, [etag]) if cached.strip() == "*" or etag[1] in cached else json_answer(200, value, etag)
-    )
+    if cached.strip() == "*" or etag[1] in cached:
+        return Answer(304, [etag])
+    return json_answer(200, value, etag)
 
 
 async def rename_account(service: Service, request: Request) -> Answer:

@@ -161,9 +161,8 @@ def _view_to_protect(protection: Protection, handler: Any, args: Any, kwargs: An
     if http_request.method not in protection.methods or getattr(http_request, "_onceward_protected", False):
         return None
     if request is http_request:
-        bound = getattr(
-            getattr(handler, "func", handler), "__self__", None
-        )  # method_decorator binds a partial
+        method = getattr(handler, "func", handler)  # method_decorator binds a partial
+        bound = getattr(method, "__self__", None)
         return PlainView(request, args[0] if args and isinstance(args[0], View) else bound)
     from onceward.web.django.drf import RestView
 

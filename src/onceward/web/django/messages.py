@@ -32,8 +32,8 @@ def claim_for(policy: Policy, request: Any, scope: str, key: str) -> Claim | Non
 def buffer_body(route: Route, request: Any) -> bytes | None:
     """The body, left for the view to read as it would have. None if something has consumed it."""
     length = str(request.META.get("CONTENT_LENGTH", ""))
-    if length.isascii() and length.isdigit():
-        route.check_body_size(int(length[:20]))
+    declared = int(length[:20]) if length.isascii() and length.isdigit() else 0
+    route.check_body_size(declared)
     body: bytes | None = getattr(request, "_body", None)
     if body is None:
         body = getattr(request, "_onceward_body", None)
@@ -47,7 +47,7 @@ def buffer_body(route: Route, request: Any) -> bytes | None:
         request._onceward_body, request._stream, request._read_started = body, BytesIO(body), False
     if body is not None:
         route.check_body_size(len(body))
-        if length.isascii() and length.isdigit() and len(body) < int(length[:20]):
+        if len(body) < declared:
             raise _cut_short()
     return body
 
