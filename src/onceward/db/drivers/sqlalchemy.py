@@ -96,8 +96,15 @@ def _prepare_for_clusters(engine: Engine) -> None:
     def choose_host(dialect: Any, record: Any, arguments: Any, options: dict[str, Any]) -> None:
         options.setdefault("async_creator_fn", connector)
 
+    def adapt(dbapi: Any, record: Any) -> None:
+        dbapi.run_async(adapt_asyncpg)
+        if not dbapi.driver_connection._stmt_cache_enabled:
+            # Before 0.31, asyncpg makes up a name for None even with its cache off.
+            name = dbapi._prepared_statement_name_func
+            dbapi._prepared_statement_name_func = lambda: name() or ""
+
     event.listen(engine, "do_connect", choose_host)
-    event.listen(engine, "connect", lambda dbapi, record: dbapi.run_async(adapt_asyncpg), insert=True)
+    event.listen(engine, "connect", adapt, insert=True)
 
 
 class EngineDriver(Driver):
