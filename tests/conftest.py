@@ -48,8 +48,9 @@ def pytest_addoption(parser):
 
 
 def pytest_ignore_collect(collection_path, config):
-    if config.getoption("sample") and collection_path.match("test_*.py"):
-        return pattern_for(collection_path.relative_to(TESTS).as_posix()) is None or None
+    if not (config.getoption("sample") and collection_path.match("test_*.py")):
+        return None
+    return True if pattern_for(collection_path.relative_to(TESTS).as_posix()) is None else None
 
 
 def pytest_collection_modifyitems(items, config):

@@ -7,28 +7,39 @@ import re
 
 EVERY = ""
 
+
+def on(*names: str) -> str:
+    """A pattern for the tests on these drivers or pairs, but not on their variants, such as `asyncpg-url`."""
+    return rf"\[({'|'.join(names)})\b(?!-(index|url|async))"
+
+
 # A file or folder under tests/, and a pattern that the name of a test there must contain.
 SAMPLE = {
-    "library/test_run.py": r"\[(aiosqlite|asyncpg|psycopg|psycopg-async|sqlalchemy-\w+)(?!-index|-url)\b",
-    "library/test_faults.py": r"\[(aiosqlite|asyncpg|psycopg|sqlalchemy-asyncpg|sqlalchemy-pymysql)(?!-index|-url)\b",
-    "library/test_batches.py": r"\[(asyncpg|psycopg)\]",
+    "library/test_run.py": on("aiosqlite", "asyncpg", "psycopg", "psycopg-async", r"sqlalchemy-\w+"),
+    "library/test_faults.py": on("aiosqlite", "asyncpg", "psycopg", "sqlalchemy-asyncpg"),
+    "library/test_batches.py": on("asyncpg", "psycopg"),
     "library/test_asyncpg_handlers.py": EVERY,
-    "library/test_signals.py": r"\[asyncpg\]|telemetry",
-    "cluster/test_pgbouncer.py": EVERY,
+    "library/test_signals.py": on("asyncpg"),
+    "cluster/test_pgbouncer.py": on("asyncpg", "psycopg", "sqlalchemy-asyncpg"),
     "sqlalchemy": EVERY,
-    "http/test_conformance.py": (
-        r"\[(fastapi-sync-postgres|fastapi-async-sqlite|flask-postgres"
-        r"|django-async-postgres|django-drf-atomic-postgres)\b"
-    ),
+    "sqlalchemy/test_random_sequences.py": "always_agree" + on("pysqlite", "asyncpg"),
     "http": EVERY,
-    "django": EVERY,
+    "http/test_conformance.py": on(
+        "fastapi-sync-postgres",
+        "fastapi-async-sqlite",
+        "flask-postgres",
+        "django-async-postgres",
+        "django-drf-atomic-postgres",
+    ),
+    "django/test_project.py": on("postgres", "sqlite"),
+    "django/test_pooler.py": EVERY,
     "testing": EVERY,
     "client": EVERY,
-    "ledger/test_transfers.py": EVERY,
-    "ledger/test_contract.py": EVERY,
-    "queues/test_rabbitmq.py": EVERY,
-    "queues/test_frameworks.py": EVERY,
     "check/test_service.py": EVERY,
+    "overload/test_connections.py": EVERY,
+    "ledger/test_transfers.py": on("sqlite"),
+    "ledger/test_contract.py": on("postgres"),
+    "queues/test_rabbitmq.py": "duplicates|outage|could_lose|only_when",
 }
 
 
