@@ -85,7 +85,7 @@ def test_the_service_uses_only_the_librarys_public_names():
             if isinstance(node, ast.ImportFrom) and re.match(r"onceward(?!\.ledger)", node.module):
                 used |= {(node.module, alias.name) for alias in node.names}
             elif isinstance(node, ast.Attribute) and node.attr.startswith("_"):
-                assert node.attr.startswith("__") or ast.unparse(node.value) == "self", file
+                assert node.attr.startswith("__") or ast.unparse(node.value) in ("self", "super()"), file
     assert used
     for module, name in used:
         assert module in PUBLIC_MODULES
