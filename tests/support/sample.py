@@ -16,7 +16,8 @@ def on(*names: str) -> str:
 # A file or folder under tests/, and a pattern that the name of a test there must contain.
 SAMPLE = {
     "library/test_run.py": on("aiosqlite", "asyncpg", "psycopg", "psycopg-async", r"sqlalchemy-\w+"),
-    "library/test_faults.py": on("aiosqlite", "asyncpg", "psycopg", "sqlalchemy-asyncpg"),
+    # The oldest SQLAlchemy leaves a connection to the garbage collector if it is cancelled while connecting.
+    "library/test_faults.py": on("aiosqlite", "asyncpg", "psycopg") + "|^(?!test_cancelled).*-asyncpg",
     "library/test_batches.py": on("asyncpg", "psycopg"),
     "library/test_asyncpg_handlers.py": EVERY,
     "library/test_signals.py": on("asyncpg"),
@@ -35,7 +36,7 @@ SAMPLE = {
     "django/test_pooler.py": EVERY,
     "testing": EVERY,
     "client": EVERY,
-    "check/test_service.py": EVERY,
+    "check/test_body.py": EVERY,
     "overload/test_connections.py": EVERY,
     "ledger/test_transfers.py": on("sqlite"),
     "ledger/test_contract.py": on("postgres"),
