@@ -14,7 +14,7 @@ from onceward.core.runner import run_sync
 from onceward.core.settings import Settings
 from onceward.db import migrate
 from onceward.db.dialects import dialect_named
-from onceward.db.drivers.sqlalchemy_links import Checkout, CursorLink
+from onceward.db.drivers.sqlalchemy.links import Checkout, CursorLink
 
 __all__ = ["downgrade", "upgrade"]
 

@@ -14,8 +14,8 @@ from onceward.api import AsyncOnceward, Onceward
 from onceward.core.errors import PreconditionFailed, SetupError
 from onceward.core.store import Store
 from onceward.core.tokens import Preconditions
-from onceward.db.drivers.sqlalchemy_borrowed import BorrowingDriver
-from onceward.db.drivers.sqlalchemy_guards import OTHER_DATABASES
+from onceward.db.drivers.sqlalchemy.borrowed import BorrowingDriver
+from onceward.db.drivers.sqlalchemy.guards import OTHER_DATABASES
 
 __all__ = ["RowPreconditions", "next_version", "other_databases", "use_connection"]
 

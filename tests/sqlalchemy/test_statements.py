@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from onceward.db.drivers.sqlalchemy_statements import Kind, depends_on, kind_of, tables_written
+from onceward.db.drivers.sqlalchemy.statements import Kind, depends_on, kind_of, tables_written
 
 KINDS = {
     Kind.READ: [

@@ -17,7 +17,7 @@ def driver_for(db: Any, settings: Settings, *, asynchronous: bool) -> Driver:
     # By name, so that no driver is imported only to be ruled out.
     classes = {f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(db).__mro__}
     if classes & {"sqlalchemy.Engine", "sqlalchemy.AsyncEngine"}:
-        from onceward.db.drivers.sqlalchemy import EngineDriver
+        from onceward.db.drivers.sqlalchemy.driver import EngineDriver
 
         _require_kind(asynchronous, is_async="sqlalchemy.AsyncEngine" in classes)
         if db.dialect.is_async and not asynchronous:
@@ -68,7 +68,7 @@ def _mysql(rest_of_url: str, package: str, settings: Settings, asynchronous: boo
     _require_kind(asynchronous, is_async=package == "aiomysql")
     if not (find_spec("sqlalchemy") and find_spec(package)):
         raise SetupError("MySQL needs a driver. Install Onceward with its [mysql] extra.")
-    from onceward.db.drivers.sqlalchemy import mysql_driver
+    from onceward.db.drivers.sqlalchemy.driver import mysql_driver
 
     return mysql_driver(rest_of_url, package, settings, asynchronous=asynchronous)
 

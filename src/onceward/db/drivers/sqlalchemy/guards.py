@@ -18,11 +18,11 @@ from sqlalchemy.orm import Session
 from onceward.core.errors import SetupError
 from onceward.core.ports import Fault
 from onceward.core.transaction import CURRENT, Phase, Transaction
-from onceward.db.drivers.sqlalchemy_follow_up import Reopened
-from onceward.db.drivers.sqlalchemy_lease import Cursor, Lease
-from onceward.db.drivers.sqlalchemy_roaming import Roaming
-from onceward.db.drivers.sqlalchemy_statements import Kind, kind_of
-from onceward.db.drivers.sqlalchemy_transaction import OLDER_SESSIONS, EngineLink
+from onceward.db.drivers.sqlalchemy.follow_up import Reopened
+from onceward.db.drivers.sqlalchemy.lease import Cursor, Lease
+from onceward.db.drivers.sqlalchemy.roaming import Roaming
+from onceward.db.drivers.sqlalchemy.statements import Kind, kind_of
+from onceward.db.drivers.sqlalchemy.transaction import OLDER_SESSIONS, EngineLink
 
 OTHER_DATABASES: ContextVar[tuple[object, ...]] = ContextVar("onceward_other_databases", default=())
 _ONLY_READ = "onceward_only_read"  # in a connection's `info`: the protected work in which it began

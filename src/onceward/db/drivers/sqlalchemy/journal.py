@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from onceward.core.errors import SetupError
-from onceward.db.drivers.sqlalchemy_statements import Kind, depends_on, tables_written
+from onceward.db.drivers.sqlalchemy.statements import Kind, depends_on, tables_written
 
 _COMPACT_EVERY = 8
 _MAX_SEGMENTS = 2000

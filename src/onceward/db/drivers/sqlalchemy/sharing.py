@@ -10,9 +10,9 @@ from onceward.core.errors import SetupError, Unavailable
 from onceward.core.ports import Fault, Link
 from onceward.core.runner import Operation, run_sync
 from onceward.core.transaction import Phase, Transaction, ended_early
-from onceward.db.drivers.sqlalchemy_journal import Journal, Party, interleaved
-from onceward.db.drivers.sqlalchemy_statements import Kind
-from onceward.db.drivers.sqlalchemy_turns import TaskTurns, ThreadTurns
+from onceward.db.drivers.sqlalchemy.journal import Journal, Party, interleaved
+from onceward.db.drivers.sqlalchemy.statements import Kind
+from onceward.db.drivers.sqlalchemy.turns import TaskTurns, ThreadTurns
 
 POLL_S = 0.002
 _LONGEST_COMMIT_S = 10.0

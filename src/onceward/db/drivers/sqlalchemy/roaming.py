@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onceward.db.drivers.sqlalchemy_lease import Cursor, Lease
+from onceward.db.drivers.sqlalchemy.lease import Cursor, Lease
 
 
 class Roaming:

@@ -7,10 +7,10 @@ from typing import Any
 from sqlalchemy import Connection
 from sqlalchemy.orm import Session, SessionTransactionOrigin
 
-from onceward.db.drivers.sqlalchemy_lease import Lease
-from onceward.db.drivers.sqlalchemy_roaming import Roaming
-from onceward.db.drivers.sqlalchemy_sharing import Sharing
-from onceward.db.drivers.sqlalchemy_statements import Kind
+from onceward.db.drivers.sqlalchemy.lease import Lease
+from onceward.db.drivers.sqlalchemy.roaming import Roaming
+from onceward.db.drivers.sqlalchemy.sharing import Sharing
+from onceward.db.drivers.sqlalchemy.statements import Kind
 
 
 def bind_with_unsent_changes(session: Session, dialect: object) -> Any:

@@ -12,13 +12,12 @@ from onceward.core.ports import Driver, Link
 from onceward.core.settings import Settings
 from onceward.core.transaction import CURRENT, current
 from onceward.db.dialects import dialect_named
-from onceward.db.drivers import sqlalchemy_guards as guards
-from onceward.db.drivers import sqlalchemy_links as links
 from onceward.db.drivers.hosts import AsyncpgConnector
 from onceward.db.drivers.pooler import adapt_asyncpg
-from onceward.db.drivers.sqlalchemy_lease import Lease
-from onceward.db.drivers.sqlalchemy_roaming import Roaming
-from onceward.db.drivers.sqlalchemy_transaction import EngineLink
+from onceward.db.drivers.sqlalchemy import guards, links
+from onceward.db.drivers.sqlalchemy.lease import Lease
+from onceward.db.drivers.sqlalchemy.roaming import Roaming
+from onceward.db.drivers.sqlalchemy.transaction import EngineLink
 from onceward.db.drivers.sqlite_watchdog import Watchdog
 from onceward.db.postgres import cannot_connect
 

@@ -16,13 +16,13 @@ from sqlalchemy.orm import Session
 from onceward.core.ports import BASE_SAVEPOINT, Link, Mode, Params, Rows
 from onceward.core.runner import Operation
 from onceward.core.transaction import Transaction
-from onceward.db.drivers.sqlalchemy_follow_up import Reopened
-from onceward.db.drivers.sqlalchemy_journal import Party, Segment, State
-from onceward.db.drivers.sqlalchemy_lease import Lease
-from onceward.db.drivers.sqlalchemy_links import Checkout
-from onceward.db.drivers.sqlalchemy_sessions import bind_with_unsent_changes, tie_event
-from onceward.db.drivers.sqlalchemy_sharing import POLL_S, Sharing, over, swallowed_error, uncommitted
-from onceward.db.drivers.sqlalchemy_statements import Kind, kind_of
+from onceward.db.drivers.sqlalchemy.follow_up import Reopened
+from onceward.db.drivers.sqlalchemy.journal import Party, Segment, State
+from onceward.db.drivers.sqlalchemy.lease import Lease
+from onceward.db.drivers.sqlalchemy.links import Checkout
+from onceward.db.drivers.sqlalchemy.sessions import bind_with_unsent_changes, tie_event
+from onceward.db.drivers.sqlalchemy.sharing import POLL_S, Sharing, over, swallowed_error, uncommitted
+from onceward.db.drivers.sqlalchemy.statements import Kind, kind_of
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ from typing import Any, Self
 from onceward.core.errors import SetupError
 from onceward.core.ports import Fault
 from onceward.core.transaction import Phase, ended_early
-from onceward.db.drivers.sqlalchemy_journal import Party
-from onceward.db.drivers.sqlalchemy_links import Checkout
-from onceward.db.drivers.sqlalchemy_sharing import Over, Sharing
-from onceward.db.drivers.sqlalchemy_statements import Kind, kind_of, savepoint_name
+from onceward.db.drivers.sqlalchemy.journal import Party
+from onceward.db.drivers.sqlalchemy.links import Checkout
+from onceward.db.drivers.sqlalchemy.sharing import Over, Sharing
+from onceward.db.drivers.sqlalchemy.statements import Kind, kind_of, savepoint_name
 from onceward.db.mysql import commits_implicitly
 
 _CURSOR_WRITES = {"callproc", "copy", "copy_expert", "copy_from"}

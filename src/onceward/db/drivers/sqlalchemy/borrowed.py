@@ -9,10 +9,10 @@ from onceward.core.errors import SetupError
 from onceward.core.ports import Link, Mode
 from onceward.core.settings import Settings
 from onceward.core.transaction import Transaction
-from onceward.db.drivers.sqlalchemy import EngineDriver
-from onceward.db.drivers.sqlalchemy_lease import Lease
-from onceward.db.drivers.sqlalchemy_links import Checkout, CursorLink
-from onceward.db.drivers.sqlalchemy_transaction import EngineLink
+from onceward.db.drivers.sqlalchemy.driver import EngineDriver
+from onceward.db.drivers.sqlalchemy.lease import Lease
+from onceward.db.drivers.sqlalchemy.links import Checkout, CursorLink
+from onceward.db.drivers.sqlalchemy.transaction import EngineLink
 
 _SAVEPOINT = "SAVEPOINT onceward_test"
 

@@ -74,7 +74,7 @@ def psycopg_link(checkout: Checkout) -> Link:
 
 
 def asyncpg_link(checkout: Checkout) -> Link:
-    from onceward.db.drivers.sqlalchemy_asyncpg import EngineAsyncpgLink
+    from onceward.db.drivers.sqlalchemy.asyncpg import EngineAsyncpgLink
 
     return EngineAsyncpgLink(checkout)
 

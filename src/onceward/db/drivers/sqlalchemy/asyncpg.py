@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from onceward.db.drivers.asyncpg import AsyncpgLink
-from onceward.db.drivers.sqlalchemy_links import Checkout
+from onceward.db.drivers.sqlalchemy.links import Checkout
 
 
 class EngineAsyncpgLink(AsyncpgLink):

@@ -1,0 +1,1 @@
+"""A SQLAlchemy engine as a driver. Start at `driver`; `sharing` puts many sessions on one connection."""
