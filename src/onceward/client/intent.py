@@ -7,7 +7,6 @@ from uuid import uuid4
 
 from onceward.core.keys import parse_key
 
-KEY_HEADER = "Idempotency-Key"
 # The name of the intent on a request, and of the key on a response.
 SLOT = "onceward"
 

@@ -16,11 +16,12 @@ from urllib3 import exceptions as low
 from urllib3.util.request import body_to_chunks
 from urllib3.util.ssl_match_hostname import CertificateError
 
-from onceward.client.intent import KEY_HEADER, SLOT, Intent
+from onceward.client.intent import SLOT, Intent
 from onceward.client.origins import Origin
 from onceward.client.retry import DEFAULT_DEADLINE_S, DEFAULT_MAX_BODY_BYTES, Origins, Read, Retrier
 from onceward.client.rules import BROKEN, LOST, UNSENDABLE, UNSENT, Verdict
 from onceward.core.errors import SetupError
+from onceward.core.keys import KEY_HEADER
 from onceward.core.runner import run_sync
 
 __all__ = ["RetryAdapter"]

@@ -10,10 +10,11 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import httpx
 
-from onceward.client.intent import KEY_HEADER, Intent, intent_for
+from onceward.client.intent import Intent, intent_for
 from onceward.client.origins import Origin, parse_origins
 from onceward.client.rules import SAFE_METHODS, Proof, Verdict, backoff_s, judge, retry_after_s
 from onceward.core.errors import InvalidRequest, OutcomeUnknown, RequestTooLarge, SetupError
+from onceward.core.keys import KEY_HEADER
 
 DEFAULT_DEADLINE_S = 60
 DEFAULT_MAX_BODY_BYTES = 10 * 2**20

@@ -10,11 +10,12 @@ from typing import Any, cast
 import anyio
 import httpx
 
-from onceward.client.intent import KEY_HEADER, SLOT, Intent
+from onceward.client.intent import SLOT, Intent
 from onceward.client.origins import Origin
 from onceward.client.retry import DEFAULT_DEADLINE_S, DEFAULT_MAX_BODY_BYTES, Origins, Read, Retrier
 from onceward.client.rules import BROKEN, LOST, UNSENDABLE, UNSENT, Verdict
 from onceward.core.errors import SetupError
+from onceward.core.keys import KEY_HEADER
 from onceward.core.runner import run_sync
 
 # httpx's own timeouts name the phase that ran out, and so whether anything was sent. They get to fire first.

@@ -24,9 +24,9 @@ from onceward.core.transaction import CURRENT, Phase, Transaction
 
 Effects = Literal["database", "steps", "external"]
 
-KEY_HEADER = "Idempotency-Key"
 REPLAYED = ("idempotent-replayed", "true")
 HTTP_OPERATION = "http"
+DENIALS = (401, 403)  # the only refusals that outrank a completed key
 # 307 and 308 tell the client to send this very request elsewhere, where it will need its key.
 RECORDED_STATUSES = frozenset({*range(200, 400), 402, 404, 409, 410} - {307, 308})
 _UNREPLAYED_HEADERS = frozenset(

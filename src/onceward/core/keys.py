@@ -6,6 +6,7 @@ from uuid import UUID
 
 from onceward.core.errors import InvalidKey, SetupError
 
+KEY_HEADER = "Idempotency-Key"
 MAX_KEY_CHARACTERS = 255
 # With the key's, these limits keep a record's primary key within every database's index size.
 _MAX_NAME_CHARACTERS = {"scope": 255, "operation": 128}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar
 
-from onceward.core.errors import OutcomeUnknown, Unavailable
+from onceward.core.errors import OutcomeUnknown
 from onceward.core.ports import Fault, Link, Mode, Params, Rows
 from onceward.core.records import BUSY, Claim, Record
 from onceward.db.statements import SqlDialect, pyformat, record_params
@@ -153,8 +153,3 @@ def check_replicated(warning_sources: Sequence[str | None]) -> None:
     """A COMMIT whose wait for the standby is cancelled succeeds, with only a warning from this function."""
     if "SyncRepWaitForLSN" in warning_sources:
         raise OutcomeUnknown("The commit did not wait for the synchronous standby.")
-
-
-def cannot_connect() -> Unavailable:
-    """Clients may read this, so the host and the reason stay in its cause."""
-    return Unavailable("The database is unreachable. Nothing changed; retry under the same key.")

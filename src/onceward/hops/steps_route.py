@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from hashlib import sha256
 
 from onceward.core.errors import OncewardError, OutcomeUnknown, SetupError, Unavailable
-from onceward.core.http import Exchange
+from onceward.core.http import DENIALS, Exchange
 from onceward.core.keys import MAX_KEY_CHARACTERS
 from onceward.core.protocol import Turn
 from onceward.core.records import Answer, Claim, Identity, Record
@@ -18,7 +18,6 @@ from onceward.core.transaction import Transaction
 from onceward.hops.lease_rows import LeaseRows
 from onceward.hops.leases import Fenced, Leases, refuse_transaction, unfinished_error
 
-_DENIALS = (401, 403)
 _ROUTE: ContextVar["StepsRoute | None"] = ContextVar("onceward_steps_route", default=None)
 
 
@@ -110,7 +109,7 @@ class StepsRoute:
 
     def check_refusal(self, status: int) -> None:
         """A check above the operation may be refusing because of what that operation has done so far."""
-        if self._turn.resumed and not self.asked and 400 <= status < 500 and status not in _DENIALS:
+        if self._turn.resumed and not self.asked and 400 <= status < 500 and status not in DENIALS:
             raise unfinished_error(self._claim.key)
 
     async def commit(self, result: bytes) -> bool:

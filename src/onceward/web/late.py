@@ -20,7 +20,7 @@ from typing import Any, Self
 from onceward.core.attempts import Attempts
 from onceward.core.errors import InFlight, OncewardError, SetupError
 from onceward.core.gate import Gate
-from onceward.core.http import Exchange, Route
+from onceward.core.http import DENIALS, Exchange, Route
 from onceward.core.keys import check_name
 from onceward.core.protocol import Turn
 from onceward.core.records import BUSY, Answer, Claim, decode_result
@@ -28,8 +28,6 @@ from onceward.core.runner import Runner
 from onceward.core.store import Store
 from onceward.core.transaction import CURRENT, Phase, Transaction
 from onceward.web.exchanges import open_exchange
-
-DENIALS = (401, 403)
 
 
 class HandlerSkipped(Exception):

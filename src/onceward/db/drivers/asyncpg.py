@@ -13,9 +13,10 @@ from onceward.core.errors import SetupError
 from onceward.core.ports import Dialect, Driver, Link, Mode, Params, Rows
 from onceward.core.transaction import Block, Transaction, current
 from onceward.db.drivers.asyncpg_pipeline import Pipeline, command
+from onceward.db.drivers.errors import cannot_connect, malformed_url
 from onceward.db.drivers.hosts import AsyncpgConnector, Hosts
 from onceward.db.drivers.pooler import adapt_asyncpg
-from onceward.db.postgres import begin_statement, cannot_connect, check_replicated, inline
+from onceward.db.postgres import begin_statement, check_replicated, inline
 from onceward.db.statements import numbered
 
 _CLOSE_TIMEOUT_S = 4
@@ -235,9 +236,7 @@ class AsyncpgUrlDriver(Driver):
         try:
             return await self._opened.connect()
         except ValueError as error:
-            raise SetupError(
-                "The database URL is malformed. Write postgresql://user@host:port/name."
-            ) from error
+            raise malformed_url("postgresql") from error
 
     async def _to_primary(self, _: str, **options: Any) -> Any:
         to_one = partial(asyncpg.connect, timeout=self._hosts.timeout_s, **options)

@@ -14,11 +14,12 @@ from onceward.core.errors import SetupError
 from onceward.core.ports import BASE_SAVEPOINT, Dialect, Driver, Link, Mode, Params, Rows
 from onceward.core.runner import BlockingContext
 from onceward.core.transaction import Block, current
+from onceward.db.drivers.errors import cannot_connect, malformed_url
 from onceward.db.drivers.hosts import Hosts
 from onceward.db.drivers.idle import Idle
 from onceward.db.drivers.pooler import adapt_psycopg
 from onceward.db.drivers.psycopg_pipeline import Pipeline, Statement
-from onceward.db.postgres import begin_statement, cannot_connect, check_replicated, inline
+from onceward.db.postgres import begin_statement, check_replicated, inline
 from onceward.db.statements import pyformat
 
 _CHECKOUT_TIMEOUT_S = 6  # in an outage a pool reports nothing, and by default waits for 30 s
@@ -199,9 +200,7 @@ class PsycopgUrlDriver(Driver):
         try:
             self._options = {each: {**defaults, **conninfo_to_dict(each)} for each in self._hosts.hosts}
         except psycopg.ProgrammingError:
-            raise SetupError(
-                "The database URL is malformed. Write postgresql://user@host:port/name."
-            ) from None
+            raise malformed_url("postgresql") from None
         self._connect: Any = (psycopg.AsyncConnection if asynchronous else psycopg.Connection).connect
         self._idle: Idle[Any] = Idle()
 

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from typing import Any
 
 from onceward.core import errors
-from onceward.core.http import KEY_HEADER, RouteOptions
-from onceward.core.keys import MAX_KEY_CHARACTERS
+from onceward.core.http import RouteOptions
+from onceward.core.keys import KEY_HEADER, MAX_KEY_CHARACTERS
 from onceward.web.decorator import SAFE_METHODS
 
 _PROBLEM = "OncewardProblem"

@@ -15,10 +15,11 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 
 from onceward.core.errors import ReplayForbidden
+from onceward.core.http import DENIALS
 from onceward.core.records import Answer
 from onceward.web.asgi_call import App, Message, Scope, body_once
 from onceward.web.fastapi.endpoint import PARAMETER
-from onceward.web.late import DENIALS, Key, LateExchange
+from onceward.web.late import Key, LateExchange
 
 _HANDLERS = "starlette.exception_handlers"
 

@@ -9,7 +9,7 @@ from fastapi import Request
 from starlette.concurrency import run_in_threadpool
 
 from onceward.core.errors import InvalidKey, InvalidRequest, MissingKey, OncewardError
-from onceward.core.http import REPLAYED, check_replay
+from onceward.core.http import DENIALS, REPLAYED, check_replay
 from onceward.core.records import Claim
 from onceward.web.asgi_call import (
     App,
@@ -26,7 +26,7 @@ from onceward.web.decorator import SAFE_METHODS, Protection
 from onceward.web.fastapi.endpoint import PASS, Pass
 from onceward.web.fastapi.order import check_order
 from onceward.web.fastapi.review import Review
-from onceward.web.late import DENIALS, Guarded, HandlerSkipped, LateExchange
+from onceward.web.late import Guarded, HandlerSkipped, LateExchange
 
 # Before authentication, these tell callers apart well enough to take turns.
 _CREDENTIALS = frozenset({b"authorization", b"cookie", b"x-api-key"})

@@ -14,7 +14,7 @@ from onceward.core.store import Store
 from onceward.core.transaction import Host, Transaction
 from onceward.db.dialects import dialect_named
 from onceward.db.drivers.django.links import DjangoLink, GuestLink, TestCaseLink
-from onceward.db.postgres import cannot_connect
+from onceward.db.drivers.errors import cannot_connect
 
 _THREADS = 1024  # each has a connection of its own, so the server that started them has set the real bound
 

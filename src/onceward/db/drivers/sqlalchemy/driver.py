@@ -12,6 +12,7 @@ from onceward.core.ports import Driver, Link
 from onceward.core.settings import Settings
 from onceward.core.transaction import CURRENT, current
 from onceward.db.dialects import dialect_named
+from onceward.db.drivers.errors import cannot_connect, malformed_url
 from onceward.db.drivers.hosts import AsyncpgConnector
 from onceward.db.drivers.pooler import adapt_asyncpg
 from onceward.db.drivers.sqlalchemy import guards, links
@@ -19,7 +20,6 @@ from onceward.db.drivers.sqlalchemy.lease import Lease
 from onceward.db.drivers.sqlalchemy.roaming import Roaming
 from onceward.db.drivers.sqlalchemy.transaction import EngineLink
 from onceward.db.drivers.sqlite_watchdog import Watchdog
-from onceward.db.postgres import cannot_connect
 
 _LINKS: dict[str, Any] = {
     "psycopg": links.psycopg_link,
@@ -172,7 +172,7 @@ def mysql_driver(rest_of_url: str, package: str, settings: Settings, *, asynchro
     try:
         url = make_url(f"mysql+{package}://{rest_of_url}")
     except (exc.ArgumentError, ValueError):
-        raise SetupError("The database URL is malformed. Write mysql://user@host:port/name.") from None
+        raise malformed_url("mysql") from None
     url = url.update_query_dict({"charset": "utf8mb4", "connect_timeout": "3", **url.query})
     options: dict[str, Any] = {"pool_size": settings.pool_size, "max_overflow": 1, "pool_recycle": 3600}
     engine = (create_async_engine if asynchronous else create_engine)(url, hide_parameters=True, **options)
