@@ -25,6 +25,7 @@ _FAULTS = {
     "53300": Fault.LOST,
 }
 _LOST_CLASSES = ("08", "57P", "58")
+_STANDBY_WAIT = "SyncRepWaitForLSN"  # a function in the server
 
 
 class Postgres(SqlDialect):
@@ -150,6 +151,12 @@ def _literal(value: Any) -> str:
 
 
 def check_replicated(warning_sources: Sequence[str | None]) -> None:
-    """A COMMIT whose wait for the standby is cancelled succeeds, with only a warning from this function."""
-    if "SyncRepWaitForLSN" in warning_sources:
+    """A COMMIT whose wait for the standby is cancelled succeeds, with only a warning."""
+    if _STANDBY_WAIT in warning_sources:
         raise OutcomeUnknown("The commit did not wait for the synchronous standby.")
+
+
+def check_replicated_by_text(notices: Sequence[str]) -> None:
+    """psycopg2 keeps only a notice's text, in the server's language, so any warning has to count."""
+    if any(not notice.startswith(("NOTICE:", "INFO:", "LOG:", "DEBUG:")) for notice in notices):
+        check_replicated([_STANDBY_WAIT])

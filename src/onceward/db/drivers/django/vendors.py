@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from onceward.core.ports import BASE_SAVEPOINT, Mode, Params, Rows
 from onceward.core.runner import run_sync
 from onceward.db.drivers.pooler import IS_DIRECT
-from onceward.db.postgres import begin_statement, check_replicated
+from onceward.db.postgres import begin_statement, check_replicated, check_replicated_by_text
 from onceward.db.statements import pyformat
 
 _IDLE, _IN_ERROR = 0, 3  # libpq's transaction statuses
@@ -107,9 +107,7 @@ class _Psycopg2(Vendor):
     def commit(self) -> None:
         del self._raw.notices[:]
         super().commit()
-        # psycopg2 keeps only the text, in the server's language, so any warning has to count.
-        if any(not notice.startswith(("NOTICE", "DEBUG", "LOG", "INFO")) for notice in self._raw.notices):
-            check_replicated(["SyncRepWaitForLSN"])
+        check_replicated_by_text(self._raw.notices)
 
     def _status(self) -> int:
         return int(self._raw.info.transaction_status)

@@ -11,7 +11,7 @@ from sqlalchemy.util import greenlet_spawn
 from onceward.core.ports import Link, Mode, Params, Rows
 from onceward.db.drivers.sqlite import SqliteLink
 from onceward.db.drivers.sqlite_watchdog import Watchdog
-from onceward.db.postgres import check_replicated, inline
+from onceward.db.postgres import check_replicated_by_text, inline
 from onceward.db.statements import numbered, pyformat
 
 T = TypeVar("T")
@@ -178,14 +178,12 @@ class Psycopg2Link(CursorLink):
 
     async def commit(self) -> None:
         raw = self._checkout.raw
-        # psycopg2 keeps only the text of a notice, in the server's language, so any warning counts.
         theirs, raw.notices = raw.notices, []
         try:
             await super().commit()
         finally:
             notices, raw.notices = raw.notices, theirs
-        quiet = ("NOTICE:", "INFO:", "LOG:", "DEBUG:")
-        check_replicated(["SyncRepWaitForLSN" for notice in notices if not notice.startswith(quiet)])
+        check_replicated_by_text(notices)
 
     def broken(self) -> bool:
         return bool(self._checkout.raw.closed)
