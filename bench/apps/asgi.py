@@ -66,9 +66,8 @@ async def unprotected(postgres_url):
 
 
 async def onceward_middleware(postgres_url):
-    from onceward.web.asgi import IdempotencyMiddleware
-
     from onceward import AsyncOnceward
+    from onceward.web.asgi import IdempotencyMiddleware
 
     pool = await asyncpg.create_pool(postgres_url, **pool_options())
     once = AsyncOnceward(pool)
