@@ -36,7 +36,7 @@ SAMPLE = {
     "django/test_pooler.py": EVERY,
     "testing": EVERY,
     "client": EVERY,
-    "check/test_body.py": EVERY,
+    "check/test_service.py": EVERY,
     "overload/test_connections.py": EVERY,
     "ledger/test_transfers.py": on("sqlite"),
     "ledger/test_contract.py": on("postgres"),
