@@ -8,7 +8,7 @@ from typing import Any, overload
 from sqlalchemy import Connection, Engine, inspect
 from sqlalchemy.exc import InvalidRequestError
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession
-from sqlalchemy.orm import InstanceState, Session, scoped_session
+from sqlalchemy.orm import InstanceState, Mapper, Session, scoped_session
 
 from onceward.api import AsyncOnceward, Onceward
 from onceward.core.errors import PreconditionFailed, SetupError
@@ -96,12 +96,32 @@ def _named(rows: Iterable[object]) -> dict[str, InstanceState[Any]]:
             raise SetupError(
                 f"{type(row).__name__} needs a version_id_col whose values SQLAlchemy generates."
             )
+        if _could_start_again(state):
+            raise SetupError(
+                f"A deleted {type(row).__name__} could be made again with its id and version, which would "
+                'revive its tokens. Add "version_id_generator": onceward.sqlalchemy.next_version to its '
+                "__mapper_args__."
+            )
         if state.modified and state.session and state.session.is_modified(row):
             raise SetupError(
                 "This row has unsent changes. Check before changing it, and flush before a token."
             )
         named[repr([str(mapper.local_table), *map(str, state.identity)])] = state
     return named
+
+
+def _could_start_again(state: InstanceState[Any]) -> bool:
+    """SQLAlchemy's own generator starts at 1, which is safe only with ids that are never given twice."""
+    mapper = state.mapper.base_mapper
+    if getattr(mapper.version_id_generator, "__module__", None) != Mapper.__module__:
+        return False
+    if any(key.default is not None or key.server_default is not None for key in mapper.primary_key):
+        return False
+    table: Any = mapper.local_table
+    if table.autoincrement_column is None:
+        return True
+    on_sqlite = state.session is not None and state.session.get_bind(mapper).dialect.name == "sqlite"
+    return on_sqlite and not table.dialect_options["sqlite"]["autoincrement"]
 
 
 def _version_key(state: InstanceState[Any]) -> str:

@@ -1,8 +1,11 @@
 import asyncio
+import uuid
+from contextlib import nullcontext
 
 import pytest
-from sqlalchemy import delete, select
+from sqlalchemy import Integer, String, create_engine, delete, select
 from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import DeclarativeBase, Session, mapped_column
 
 from onceward import PreconditionFailed, PreconditionRequired, SetupError
 from onceward.core.tokens import Preconditions
@@ -92,3 +95,32 @@ async def test_an_async_session_awaits_the_check(sqlite_url):
         await app.once.atomic(work)
         with pytest.raises(PreconditionFailed):
             await app.once.atomic(work)
+
+
+@pytest.mark.parametrize(
+    ("key", "options", "refused"),
+    [
+        (lambda: mapped_column(String, primary_key=True), {}, True),
+        (lambda: mapped_column(Integer, primary_key=True), {}, True),
+        (lambda: mapped_column(Integer, primary_key=True), {"sqlite_autoincrement": True}, False),
+        (lambda: mapped_column(String, primary_key=True, default=lambda: str(uuid.uuid4())), {}, False),
+    ],
+)
+def test_versions_that_start_at_one_need_ids_that_never_return(key, options, refused):
+    class Base(DeclarativeBase):
+        pass
+
+    class Seat(Base):
+        __tablename__, __table_args__ = "seats", options
+        id = key()
+        version = mapped_column(Integer)
+        __mapper_args__ = {"version_id_col": version}  # noqa: RUF012
+
+    engine = create_engine("sqlite://")
+    Base.metadata.create_all(engine)
+    with Session(engine) as session:
+        session.add(seat := Seat(id="1") if refused else Seat())
+        session.flush()
+        with pytest.raises(SetupError, match="next_version") if refused else nullcontext():
+            assert ALICE.etag(seat)
+    engine.dispose()

@@ -1,7 +1,12 @@
+import time
+
+from django.db import models
 from django.db.models import F
 from django.http import HttpResponse
+from django.test.utils import isolate_apps
 from django.urls import path
 
+from onceward import SetupError
 from onceward.web.django import check_etag, check_token, idempotent, make_etag, make_token
 from tests.django.project.models import Account
 from tests.django.project.support import assert_problem, pay, run_as
@@ -45,6 +50,18 @@ class Preconditions:
         assert_problem(self.send("new", "/a", **condition), 412, "precondition-failed")
         assert Account.objects.filter(name="a", balance=90, version=2).exists()
         assert self.send("gone", "/c", **condition).status_code == 404
+
+    @isolate_apps("tests.django.project")
+    def test_a_key_that_can_return_needs_a_version_that_cannot(self):
+        class Seat(models.Model):
+            name = models.CharField(primary_key=True, max_length=9)
+            version = models.IntegerField(default=1)
+            revision = models.BigIntegerField(default=time.time_ns)
+
+        request = self.client.get("/a").wsgi_request
+        with self.assertRaisesMessage(SetupError, "never repeats"):
+            make_etag(request, Seat(name="1A"))
+        assert make_etag(request, Seat(name="1A"), field="revision")
 
     def test_a_token_holds_once(self):
         token = self.read()

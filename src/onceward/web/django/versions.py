@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from django.db.models import F, Model, QuerySet
+from django.db.models import AutoField, F, Model, QuerySet
 from django.shortcuts import get_object_or_404
 
+from onceward.core.errors import SetupError
 from onceward.web.django.config import get_onceward, scope_function, setting
 
 M = TypeVar("M", bound=Model)
@@ -32,7 +33,7 @@ def check_token(
 
 def make_etag(request: Any, row: Model, *, field: str = "version") -> str:
     """The value for an ETag header."""
-    return get_onceward().preconditions().etag(_name(row), getattr(row, field), scope=_scope(request))
+    return get_onceward().preconditions().etag(_name(row, field), getattr(row, field), scope=_scope(request))
 
 
 def check_etag(request: Any, rows: "QuerySet[M]", *, field: str = "version", required: bool = True) -> M:
@@ -41,7 +42,7 @@ def check_etag(request: Any, rows: "QuerySet[M]", *, field: str = "version", req
     row = get_object_or_404(_locking(rows))
     if_match = request.META.get("HTTP_IF_MATCH")
     preconditions.check_etag(
-        if_match, _name(row), getattr(row, field), scope=_scope(request), required=required
+        if_match, _name(row, field), getattr(row, field), scope=_scope(request), required=required
     )
     _raise_versions([row], field)
     return row
@@ -56,12 +57,23 @@ def _locking(rows: "QuerySet[M]") -> "QuerySet[M]":
     return rows.select_for_update().order_by("pk")
 
 
-def _name(row: Model) -> str:
+def _name(row: Model, field: str) -> str:
+    key: Any = row._meta.pk
+    while key.is_relation and key.remote_field.parent_link:
+        key = key.target_field
+    generated = isinstance(key, AutoField) or key.has_default() or key.has_db_default()
+    version: Any = row._meta.get_field(field)
+    if not generated and not (version.has_default() and callable(version.default)):
+        raise SetupError(
+            f"A deleted {type(row).__name__} could be made again with its key and version, which would "
+            f"revive its tokens. Give {field} a default that never repeats, such as default=time.time_ns "
+            "on a BigIntegerField."
+        )
     return f"{(row._meta.concrete_model or type(row))._meta.label_lower}:{row.pk}"
 
 
 def _versions(rows: Iterable[Model], field: str) -> dict[str, Any]:
-    return {_name(row): getattr(row, field) for row in rows}
+    return {_name(row, field): getattr(row, field) for row in rows}
 
 
 def _raise_versions(rows: list[M], field: str) -> None:
