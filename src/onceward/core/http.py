@@ -149,9 +149,10 @@ def invites_retry(answer: Answer) -> bool:
 
 def _replayable(answer: Answer) -> Answer:
     headers = [(name.lower(), value) for name, value in answer.headers]
-    dropped = _UNREPLAYED_HEADERS.union(
-        token.strip().lower() for name, value in headers if name == "connection" for token in value.split(",")
-    )
+    dropped = _UNREPLAYED_HEADERS
+    for name, value in headers:
+        if name == "connection":
+            dropped |= {token.strip().lower() for token in value.split(",")}
     return Answer(answer.status, [header for header in headers if header[0] not in dropped], answer.body)
 
 

@@ -7,7 +7,9 @@ None of them may return rows.
 """
 
 import hashlib
+import socket
 import struct
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -19,7 +21,8 @@ _INT32 = struct.Struct("!i").pack
 _BIGINT = struct.Struct("!iq").pack
 _ARRAY_HEAD = struct.Struct("!5i").pack
 _BYTEA_OID, _BIGINT_OID, _TEXT_OID = 17, 20, 25
-_PREPARED: WeakKeyDictionary[Any, set[bytes]] = WeakKeyDictionary()
+_KNOWN: WeakKeyDictionary[Any, tuple[set[bytes], socket.socket | None]] = WeakKeyDictionary()
+_MORE = getattr(socket, "MSG_MORE", 0)
 
 
 def _message(kind: bytes, body: bytes) -> bytes:
@@ -62,12 +65,28 @@ def _array(values: list[Any]) -> bytes:
     return _ARRAY_HEAD(1, 0, oid, len(values), 1) + b"".join([_INT32(len(data)) + data for data in values])
 
 
+class _Borrowed(socket.socket):
+    """The transport's own descriptor, which stays the transport's to close."""
+
+    def __del__(self) -> None:
+        self.detach()
+
+
+def _plain_socket(transport: Any) -> socket.socket | None:
+    if not _MORE or transport.is_closing() or transport.get_extra_info("ssl_object"):
+        return None
+    own = transport.get_extra_info("socket")
+    return _Borrowed(own.family, own.type | socket.SOCK_NONBLOCK, own.proto, own.fileno())
+
+
 class Pipeline:
     """For one connection. Parameters are text, bytea, bigint or lists of them; the SQL must cast them so."""
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
-        self._prepared = _PREPARED.get(connection) or _PREPARED.setdefault(connection, set())
+        if (known := _KNOWN.get(connection)) is None:
+            known = _KNOWN[connection] = set(), _plain_socket(connection._transport)
+        self._prepared, self._socket = known
 
     def usable(self) -> bool:
         """Not behind a pooler without prepared statements, nor while asyncpg expects other replies."""
@@ -96,9 +115,13 @@ class Pipeline:
 
     async def send(self, messages: bytes, query: str, *args: Any) -> Any:
         """Run `messages` and then `query`, whose rows it gives."""
-        connection = self._connection
+        connection, transport = self._connection, self._connection._transport
         try:
-            connection._transport.write(messages)
+            if self._socket and not (transport.is_closing() or transport.get_write_buffer_size()):
+                # The kernel holds these back for asyncpg's own write, so the server wakes only once.
+                with suppress(OSError):
+                    messages = messages[self._socket.send(messages, _MORE) :]
+            transport.write(messages)
             return await connection.fetch(query, *args)
         except BaseException:
             self._prepared.clear()
