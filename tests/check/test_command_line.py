@@ -86,6 +86,12 @@ def test_a_body_file_as_editors_save_it(invoke, runs, tmp_path, body):
         (("-H", "A: hunter2\nB: c"), "printable"),
         (("-H", "idempotency-key: hunter2"), "Leave out"),
         (("-H", "A: hunter2", "--other-header", "a: hunter2"), "different caller"),
+        (
+            ("-H", "Authorization: Bearer hunter2", "--other-header", "Authorization: bearer hunter2"),
+            "different",
+        ),
+        (("-d", '{"a":1,"b":2}', "--other-data", '{"b": 2, "a": 1}'), "must differ"),
+        (("-d", "a=1&b=2", "--other-data", "b=2&a=1"), "must differ"),
         (("-d", "{'amount': 5}"), "neither JSON nor a form"),
         (("-d", "@/no/such/file"), "cannot read"),
         (("--effects", "me:hunter2@localhost/count"), "whole URL"),

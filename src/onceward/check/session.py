@@ -155,7 +155,8 @@ class Session:
 
     def _advice(self, answer: Answer) -> str:
         if answer.status in (401, 403):
-            return "; give credentials with --header"
+            second = ", and the second caller's with --other-header" if self.options.other_headers else ""
+            return f"; give credentials with --header{second}"
         if answer.status in (301, 302, 307, 308):
             return "; redirects are not followed, so give the final URL"
         if answer.status == 402:

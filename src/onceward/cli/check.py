@@ -11,18 +11,21 @@ import textwrap
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 import httpx
 
+from onceward import InvalidRequest
 from onceward.check.body import guess_content_type
 from onceward.check.options import Options
 from onceward.check.redact import display
 from onceward.check.report import Report, Result, Verdict
 from onceward.check.runner import most_operations, run
 from onceward.check.wire import is_loopback, with_basic_auth
+from onceward.web import fingerprint_request
 
 _MAX_BODY_BYTES = 10 * 2**20
 _WRITES, _WRITES_PER_KILL = 250, 15
@@ -186,10 +189,10 @@ def _options(
         headers["Content-Type"] = content_type
     other_headers = headers.copy()
     other_headers.update(other_header)
-    if other_header and other_headers == headers:
+    if other_header and _as_understood(other_headers) == _as_understood(headers):
         raise click.UsageError("--other-header must name a different caller from --header.")
-    if given["other_data"] == given["data"]:
-        raise click.UsageError("--other-data must differ from --data.")
+    if _same_meaning(headers.get("content-type", ""), given["data"], given["other_data"]):
+        raise click.UsageError("--other-data must differ from --data in more than order and spelling.")
     if given["command"] and not given["effects"]:
         raise click.UsageError("--command needs --effects: no answer shows what a killed request did.")
     if given["command"] and os.name != "posix":
@@ -201,6 +204,20 @@ def _options(
         max_writes=max_writes or _WRITES + (_WRITES_PER_KILL * given["kills"] if given["command"] else 0),
         **given,
     )
+
+
+def _as_understood(headers: httpx.Headers) -> dict[str, str]:
+    """An authentication scheme has no case."""
+    scheme, _, credential = headers.get("authorization", "").partition(" ")
+    return {**headers, "authorization": f"{scheme.lower()} {credential.strip()}"}
+
+
+def _same_meaning(content_type: str, data: bytes, other: bytes | None) -> bool:
+    try:
+        meaning = partial(fingerprint_request, "POST", "/", b"", content_type)
+        return other is not None and meaning(data) == meaning(other)
+    except InvalidRequest:  # too deep or too wide to compare
+        return data == other
 
 
 class _Declined(Exception):
