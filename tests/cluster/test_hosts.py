@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from onceward.db.drivers.hosts import Hosts
@@ -28,3 +30,10 @@ def test_a_url_is_split_by_host(url, urls, timeout_seconds):
 async def test_a_dead_host_is_passed_over(postgres_url, stack, name):
     url = postgres_url.replace("@", f"@{HOST}:{free_port()},") + "?connect_timeout=30"
     await (await open_worker(name, url, stack)).migrate()
+
+
+async def test_a_host_that_outlasts_the_caller_is_tried_last():
+    hosts = Hosts("postgresql://silent,other/d")
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(hosts.connect(lambda url: asyncio.sleep(60), OSError), 0.05)
+    assert hosts.hosts == ["postgresql://other/d", "postgresql://silent/d"]

@@ -23,6 +23,13 @@ def test_a_full_queue_refuses_the_scope_that_filled_it():
     assert queue.take(9) == [0, "welcome", 1]
 
 
+def test_the_longest_line_loses_even_after_another_was_longest():
+    queue = FairQueue(20)
+    for name in "ab" * 10:
+        queue.push(name, name)
+    assert sorted(queue.push(newcomer, newcomer) for newcomer in "cdefghijkl") == list("aaaaabbbbb")
+
+
 async def test_a_waiter_that_leaves_gives_up_no_place():
     gate = Gate(places=1, max_queue=5, timeout_s=60)
     await gate.enter(ASYNC, "a")

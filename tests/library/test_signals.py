@@ -66,6 +66,14 @@ async def test_spans_and_metrics_tell_what_happened_and_nothing_private(once, ca
     assert metrics["onceward.parked_operations"] == metrics["onceward.purge_lag"] == 0
 
 
+async def test_a_failed_hook_is_logged_without_its_message(once, caplog):
+    async def work(sql):
+        once.once.on_commit(lambda: {}[PRIVATE["key"]])
+
+    await once.run(work)
+    assert "KeyError" in caplog.text and PRIVATE["key"] not in caplog.text
+
+
 async def test_gauges_show_what_waits(once):
     async def emits(sql):
         emitted = once.once.outbox.emit("paid", {})

@@ -12,6 +12,7 @@ import logging
 import math
 import random
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
@@ -215,8 +216,11 @@ class Attempts:
         for hook in transaction.hooks:
             try:
                 await self.runner.io(self.store.runner.call(hook))
-            except Exception:
-                log.exception("An on-commit hook failed. The commit stands.")
+            except Exception as error:  # its message may quote a key or a body
+                frames = "".join(traceback.format_tb(error.__traceback__))
+                log.error(
+                    "An on-commit hook failed with %s. The commit stands.\n%s", type(error).__name__, frames
+                )
 
     async def fail(self, error: Exception | None, *, ours: bool = False) -> bool:
         """Roll back. True means run again; False, that the failure is the work's own and stands.

@@ -26,6 +26,7 @@ class FairQueue(Generic[T]):
         self._capacity = capacity
         self._lines: OrderedDict[Hashable, deque[T]] = OrderedDict()
         self._longest: Hashable = ""
+        self._most = 0  # no line is longer, and `_longest` was that long
         self.size = 0
 
     def __contains__(self, name: Hashable) -> bool:
@@ -43,10 +44,13 @@ class FairQueue(Generic[T]):
         line.append(entry)
         self.size += 1
         # Tracked as lines grow, not searched for: refusals must stay cheap under overload.
-        if len(line) >= len(self._lines.get(self._longest, ())):
-            self._longest = name
+        if len(line) >= self._most:
+            self._longest, self._most = name, len(line)
         if self.size <= self._capacity:
             return None
+        if len(self._lines.get(self._longest, ())) < self._most:
+            self._longest = max(reversed(self._lines), key=lambda each: len(self._lines[each]))
+            self._most = len(self._lines[self._longest])
         refused = self._lines[self._longest].pop()
         self._shrank(self._longest)
         return refused

@@ -17,7 +17,7 @@ from onceward.core.ports import Link
 TICK_S = 0.2
 _SLOW_S = 1.5  # a transaction that has lasted this long gets its server pinged, this often
 _SILENT_S = 3.0
-_FORGET_S = 60.0
+_FORGET_S = 4.0  # soon after the verdict, because the address may come to lead to a new primary
 
 
 class Watchdog:

@@ -5,6 +5,7 @@ connection wait for it, and asyncpg, which has one timeout for them all, never r
 """
 
 import re
+from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Generic, TypeVar
 
@@ -24,13 +25,15 @@ class Rotation(Generic[H]):
     async def connect(self, to_one: Callable[[H], Awaitable[T]], *errors: type[Exception]) -> T:
         """Tries each host in turn. One that fails with any of `errors` is tried last from then on."""
         untried = self.hosts.copy()
+        # Cancellation counts, because the caller's deadline may be shorter than the host's.
+        failures: tuple[type[BaseException], ...] = (*errors, CancelledError)
         while True:
             host = untried.pop(0)
             try:
                 return await to_one(host)
-            except errors:
+            except failures as error:
                 self.hosts = sorted(self.hosts, key=lambda each: each == host)
-                if not untried:
+                if not untried or isinstance(error, CancelledError):
                     raise
 
 
