@@ -59,6 +59,7 @@ def ended_early() -> SetupError:
 
 
 class Transaction:
+    outermost = True  # its commit is the real one
     other_databases: tuple[object, ...] = ()  # where the route allows commits apart from the key
 
     def __init__(self, store: Store, link: Link) -> None:
@@ -142,9 +143,9 @@ class Transaction:
         """Write the records and commit."""
         if self.link.broken():
             raise ConnectionError("The transaction's connection is gone.")
-        if not isinstance(self, NestedTransaction):
+        if self.outermost:
             await self.link.conclude()
-        if not self.link.in_transaction() or await self._ended():
+        if not self.link.in_transaction() or (self.outermost and await self.store.dialect.ended(self.link)):
             raise ended_early()
         try:
             await self._despite_swallowed_error(self._record_and_commit, results)
@@ -156,14 +157,11 @@ class Transaction:
             raise
 
     async def _record_and_commit(self, results: Sequence[tuple[Claim, bytes]]) -> None:
-        self.link.commit_is_next = not isinstance(self, NestedTransaction)
+        self.link.commit_is_next = self.outermost
         if not await self.store.dialect.record(self.link, results):
             raise ended_early()
         self.commit_sent = True
         await self.commit()
-
-    async def _ended(self) -> bool:
-        return await self.store.dialect.ended(self.link)
 
     async def commit(self) -> None:
         try:
@@ -278,6 +276,8 @@ class Block:
 class NestedTransaction(Transaction):
     """Protected work inside other protected work. Its keys commit with the outer transaction."""
 
+    outermost = False
+
     def __init__(self, outer: Transaction) -> None:
         super().__init__(outer.store, outer.link)
         self.outer = outer
@@ -293,9 +293,6 @@ class NestedTransaction(Transaction):
         await block.__aenter__()
         self._block = block
         return await self.store.dialect.claim(self.link, None, claims) if claims else []
-
-    async def _ended(self) -> bool:
-        return False  # the outermost transaction asks
 
     def _held(self) -> set[tuple[str, str, str]]:
         outer = self.outer
