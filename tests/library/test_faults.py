@@ -2,6 +2,7 @@ import asyncio
 import threading
 from contextlib import suppress
 
+import psycopg
 import pytest
 
 from onceward import InFlight, Item, Outcome, OutcomeUnknown, SetupError, Unavailable
@@ -43,6 +44,19 @@ async def test_a_connection_lost_before_the_commit_has_committed_nothing(once, d
         await remote.run(work)
     wire.cut()
     await remote.run(effect("kept"))
+    assert await once.effects() == ["kept"]
+
+
+@postgres
+async def test_a_reset_that_psycopg_leaves_open_is_a_lost_connection(once):
+    async def work(sql):
+        await effect("lost")(sql)
+        # A real reset shows so only if it arrives between two of the client's system calls.
+        raise psycopg.OperationalError("connection socket closed")
+
+    with pytest.raises(Unavailable):
+        await once.run(work)
+    await once.run(effect("kept"))
     assert await once.effects() == ["kept"]
 
 

@@ -25,6 +25,7 @@ _FAULTS = {
     "53300": Fault.LOST,
 }
 _LOST_CLASSES = ("08", "57P", "58")
+_RESET = "connection socket closed"  # psycopg raises this, and goes on calling the connection open
 _STANDBY_WAIT = "SyncRepWaitForLSN"  # a function in the server
 
 
@@ -46,7 +47,7 @@ class Postgres(SqlDialect):
     def classify(self, error: BaseException) -> Fault | None:
         code = sqlstate(error)
         if not code:
-            return None
+            return Fault.LOST if str(error) == _RESET else None
         return _FAULTS.get(code) or (Fault.LOST if code.startswith(_LOST_CLASSES) else Fault.REJECTED)
 
     async def claim(self, link: Link, mode: Mode | None, claims: Sequence[Claim]) -> list[Record | None]:
