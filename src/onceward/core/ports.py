@@ -10,6 +10,7 @@ from onceward.core.records import Claim, Record
 from onceward.core.settings import Isolation
 
 Params = Mapping[str, Any]
+Statement = tuple[str, Params]
 Rows = Sequence[Sequence[Any]]
 
 BASE_SAVEPOINT = "onceward_0"
@@ -71,8 +72,12 @@ class Link(ABC):
         return await self.fetch(sql, params)
 
     async def begin_and_hold(self, mode: Mode, sql: str, params: Params) -> bool:
-        """For a driver that can share a round trip only by giving up the rows. True if there were none."""
+        """Begin, and run a claim of which only one thing matters. True if it gave no rows."""
         raise NotImplementedError
+
+    async def hold(self, sql: str, params: Params) -> bool:
+        """The same, in a transaction that has begun."""
+        return not await self.fetch(sql, params)
 
     async def restart(self) -> bool:
         """Undo everything and repeat `begin_and_hold`, never leaving the connection outside a transaction."""

@@ -67,13 +67,15 @@ class Postgres(SqlDialect):
             found = _found(await link.fetch(sql, {**params, "claim_timeout_ms": None}), claims)
             if None not in found:
                 return found
+        # Most keys are new, and the server can say so for much less than it takes to return records.
+        hold = link.can_hold and len(claims) < 2 and self._sql["hold_one" if claims else "hold_none"]
         if mode is None or (mode.alone and await self._begin_alone(link, mode)):
-            return _found(await link.fetch(sql, params), claims)
-        if not link.can_hold or len(claims) > 1:
+            held = hold and await link.hold(hold, params)
+        elif hold:
+            held = await link.begin_and_hold(mode, hold, params)
+        else:
             return _found(await link.begin_and_claim(mode, sql, params), claims)
-        if await link.begin_and_hold(mode, self._sql["hold_one" if claims else "hold_none"], params):
-            return [None] * len(claims)
-        return _found(await link.fetch(sql, params), claims)
+        return [None] * len(claims) if held else _found(await link.fetch(sql, params), claims)
 
     async def _begin_alone(self, link: Link, mode: Mode) -> bool:
         """Neither statement takes a snapshot, so the transaction will see all that it waited for."""

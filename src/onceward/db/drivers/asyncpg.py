@@ -1,7 +1,7 @@
 """PostgreSQL through an asyncpg pool."""
 
 import asyncio
-from collections.abc import Generator, Sequence
+from collections.abc import Awaitable, Generator, Sequence
 from functools import partial
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
@@ -10,9 +10,9 @@ import asyncpg
 from asyncpg.connection import _Callback  # type: ignore[attr-defined]
 
 from onceward.core.errors import SetupError
-from onceward.core.ports import Dialect, Driver, Link, Mode, Params, Rows
+from onceward.core.ports import Dialect, Driver, Link, Mode, Params, Rows, Statement
 from onceward.core.transaction import Block, Transaction, current
-from onceward.db.drivers.asyncpg_pipeline import Pipeline, command
+from onceward.db.drivers.asyncpg_pipeline import PIPELINES, Pipeline, usable
 from onceward.db.drivers.errors import cannot_connect, malformed_url
 from onceward.db.drivers.hosts import AsyncpgConnector, Hosts
 from onceward.db.drivers.pooler import adapt_asyncpg
@@ -22,7 +22,6 @@ from onceward.db.statements import numbered
 _CLOSE_TIMEOUT_S = 4
 _CONNECT_ERRORS = (OSError, asyncpg.PostgresError, asyncpg.exceptions.InternalClientError)
 _NO_ROWS = "SELECT 0"
-_COMMIT = command("COMMIT")
 
 
 class _Begun:
@@ -34,46 +33,62 @@ class _Begun:
 
 class AsyncpgLink(Link):
     revocable = autocommits = can_hold = True
+    _with_commit: Statement | None = None
 
     def __init__(self, pool: Any, proxy: Any) -> None:
         self.connection = proxy
         self._pool, self._raw = pool, proxy._con
-        self._pipeline = Pipeline(self._raw)
-        self._with_commit = b""
+        self._pipeline: Pipeline = PIPELINES.get(self._raw)  # type: ignore[assignment]  # None until `_meet`
+
+    async def _meet(self) -> None:
+        """On a connection's first use."""
+        await adapt_asyncpg(self._raw)
+        self._pipeline = PIPELINES[self._raw] = Pipeline(self._raw)
 
     async def begin(self, mode: Mode) -> None:
-        await adapt_asyncpg(self._raw)
+        if not self._pipeline:
+            await self._meet()
         self._raw._top_xact = _Begun
         await self._raw.execute(begin_statement(mode.isolation))
 
     async def begin_and_claim(self, mode: Mode, sql: str, params: Params) -> Rows:
-        await adapt_asyncpg(self._raw)
-        if not self._pipeline.usable():
+        if not self._pipeline:
+            await self._meet()
+        if not usable(self._raw):
             return await super().begin_and_claim(mode, sql, params)
+        return await self._begin_with(begin_statement(mode.isolation), sql, params)
+
+    def _begin_with(self, begin: str, sql: str, params: Params) -> Awaitable[Rows]:
         self._raw._top_xact = _Begun
-        begin = command(begin_statement(mode.isolation))
-        rows: Rows = await self._pipeline.send(begin, *_positional(sql, params))
-        return rows
+        text, names = numbered(sql)
+        return self._pipeline.send(self._raw, ((begin, {}),), text, *map(params.__getitem__, names))
 
     async def begin_and_hold(self, mode: Mode, sql: str, params: Params) -> bool:
-        await adapt_asyncpg(self._raw)
-        self._raw._top_xact = _Begun
-        self._hold = inline(sql, params)
-        status: str = await self._raw.execute(f"{begin_statement(mode.isolation)};{self._hold}")
-        self.restartable = status == _NO_ROWS
+        if not self._pipeline:
+            await self._meet()
+        self._hold = sql, params
+        if usable(self._raw):
+            self.restartable = not await self._begin_with(begin_statement(mode.isolation), sql, params)
+        else:
+            self._raw._top_xact = _Begun
+            self.restartable = await self._hold_in_text(begin_statement(mode.isolation))
         return self.restartable
 
     async def restart(self) -> bool:
-        return bool(await self._raw.execute(f"ROLLBACK AND CHAIN;{self._hold}") == _NO_ROWS)
+        return await self._hold_in_text("ROLLBACK AND CHAIN")
+
+    async def _hold_in_text(self, begin: str) -> bool:
+        return bool(await self._raw.execute(f"{begin};{inline(*self._hold)}") == _NO_ROWS)
 
     async def execute_before_commit(self, sql: str, params: Params) -> None:
-        if self.commit_is_next and self._pipeline.usable():
-            self._with_commit = self._pipeline.statement(sql, params)
+        if self.commit_is_next and usable(self._raw):
+            self._with_commit = sql, params
         else:
             await self.execute(sql, params)
 
     async def fetch(self, sql: str, params: Params | None = None) -> Rows:
-        await adapt_asyncpg(self._raw)
+        if not self._pipeline:
+            await self._meet()
         rows: Rows = await self._raw.fetch(*_positional(sql, params))
         return rows
 
@@ -93,10 +108,10 @@ class AsyncpgLink(Link):
             sources.append(message.server_source_function)
 
         raw, listener = self._raw, _Callback(listen, False)
-        messages, self._with_commit = self._with_commit, b""
+        record, self._with_commit = self._with_commit, None
         raw._log_listeners.add(listener)  # add_log_listener() spends longer inspecting its argument
         try:
-            await (self._pipeline.send(messages + _COMMIT, "") if messages else raw.execute("COMMIT"))
+            await (self._pipeline.send(raw, (record, ("COMMIT", {})), "") if record else raw.execute("COMMIT"))
         finally:
             raw._log_listeners.discard(listener)
         check_replicated(sources)

@@ -7,23 +7,24 @@ from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.pq import TransactionStatus
+from psycopg.pq import ConnStatus, TransactionStatus
 from psycopg.rows import tuple_row
 
 from onceward.core.errors import SetupError
-from onceward.core.ports import BASE_SAVEPOINT, Dialect, Driver, Link, Mode, Params, Rows
+from onceward.core.ports import BASE_SAVEPOINT, Dialect, Driver, Link, Mode, Params, Rows, Statement
 from onceward.core.runner import BlockingContext
 from onceward.core.transaction import Block, current
+from onceward.db.drivers import psycopg_pipeline as pipeline
 from onceward.db.drivers.errors import cannot_connect, malformed_url
 from onceward.db.drivers.hosts import Hosts
 from onceward.db.drivers.idle import Idle
 from onceward.db.drivers.pooler import adapt_psycopg
-from onceward.db.drivers.psycopg_pipeline import Pipeline, Statement
 from onceward.db.postgres import begin_statement, check_replicated, inline
 from onceward.db.statements import pyformat
 
 _CHECKOUT_TIMEOUT_S = 6  # in an outage a pool reports nothing, and by default waits for 30 s
-_PIPELINE = Pipeline(prepares=False)
+_IDLE = int(TransactionStatus.IDLE)
+_BAD = int(ConnStatus.BAD)
 _URL_DEFAULTS = {
     "target_session_attrs": "read-write",
     "tcp_user_timeout": "8000",
@@ -58,9 +59,14 @@ class PsycopgLink(Link):
 
     async def _together(self, *statements: Statement) -> list[Any]:
         connection = self.connection
-        await _done(connection.lock.acquire())
+        if not pipeline.is_ready(connection):
+            await self._adapt()
+            pipeline.make_ready(connection, prepares=connection.prepare_threshold is not None)
+        locking = connection.lock.acquire()
+        if self._is_async:
+            await locking
         try:
-            return await _PIPELINE.run(connection, statements)
+            return await pipeline.run(connection, statements)
         finally:
             connection.lock.release()
 
@@ -85,18 +91,21 @@ class PsycopgLink(Link):
         return rows
 
     async def begin_and_hold(self, mode: Mode, sql: str, params: Params) -> bool:
-        await self._adapt()
         self._hold = sql, params
-        _, held = await self._together((self._begin_statement(mode), None), self._hold)
+        _, held = await self._together((self._begin_statement(mode), {}), self._hold)
         self.restartable = not held.ntuples
         return self.restartable
 
     async def restart(self) -> bool:
-        _, held = await self._together(("ROLLBACK AND CHAIN", None), self._hold)
+        _, held = await self._together(("ROLLBACK AND CHAIN", {}), self._hold)
+        return not held.ntuples
+
+    async def hold(self, sql: str, params: Params) -> bool:
+        (held,) = await self._together((sql, params))
         return not held.ntuples
 
     async def execute_before_commit(self, sql: str, params: Params) -> None:
-        if self.commit_is_next and self.can_hold and list not in map(type, params.values()):
+        if self.commit_is_next and self.can_hold:
             self._with_commit = sql, params
         else:
             await self.execute(sql, params)
@@ -126,14 +135,15 @@ class PsycopgLink(Link):
         self.connection.add_notice_handler(listen)
         try:
             record, self._with_commit = self._with_commit, None
-            await (self._together(record, ("COMMIT", None)) if record else self.execute("COMMIT"))
+            await (self._together(record, ("COMMIT", {})) if record else self.execute("COMMIT"))
         finally:
             self.connection.remove_notice_handler(listen)
         check_replicated(sources)
 
     async def rollback(self) -> None:
+        # Through a cursor, it would make psycopg drop every prepared statement.
         if self.in_transaction():
-            await self.execute("ROLLBACK")
+            await (self._together(("ROLLBACK", {})) if self.can_hold else self.execute("ROLLBACK"))
 
     async def release(self) -> None:
         self.connection._num_transactions = 0
@@ -145,10 +155,10 @@ class PsycopgLink(Link):
         await self.release()
 
     def in_transaction(self) -> bool:
-        return bool(self.connection.pgconn.transaction_status != TransactionStatus.IDLE)
+        return bool(self.connection.pgconn.transaction_status != _IDLE)
 
     def broken(self) -> bool:
-        return bool(self.connection.closed)
+        return bool(self.connection.pgconn.status == _BAD)
 
     def fileno(self) -> int | None:
         return int(self.connection.pgconn.socket)

@@ -1,85 +1,97 @@
 """Sends several statements to PostgreSQL in one round trip, without the cost of psycopg's cursors."""
 
 from collections.abc import Generator, Sequence
+from itertools import count
 from types import CoroutineType
 from typing import Any
 
 from psycopg import errors, generators
+from psycopg._preparing import PrepareManager
 from psycopg.pq import ExecStatus
+from psycopg.waiting import Wait
 
-from onceward.core.ports import Params
+from onceward.core.ports import Statement
+from onceward.db.drivers.binary import encoders
 from onceward.db.statements import numbered
 
-Statement = tuple[str, Params | None]
-
 _UNKNOWN_STATEMENT = "26000"
+_SERIALS = count()  # after a failed round trip, it is unknown whether a name is taken
+_OK, _FAILED, _READABLE = int(ExecStatus.COMMAND_OK), int(ExecStatus.FATAL_ERROR), Wait.R
 
 
-class Pipeline:
-    """One that `prepares` belongs to one connection, which it must not keep alive.
+class _Prepared(PrepareManager):
+    """After a rollback, psycopg drops our prepared statements along with its own, if it has any."""
 
-    That connection must prepare nothing itself: after a rollback, psycopg would drop ours with its own.
-    """
+    ours: dict[str, bytes] | None  # their names, or None if there must be none
 
-    def __init__(self, *, prepares: bool) -> None:
-        self._prepares = prepares
-        self._names: dict[str, bytes] = {}
+    def clear(self) -> bool:
+        if (dropped := super().clear()) and self.ours:
+            self.ours.clear()
+        return dropped
 
-    async def run(self, raw: Any, statements: Sequence[Statement]) -> list[Any]:
-        """Gives libpq's result for each. After an error, which it raises, the server skips the rest."""
-        try:
-            waiting = raw.wait(self._converse(raw.pgconn, statements, raw.pgconn._encoding))
-            results: list[Any] = await waiting if type(waiting) is CoroutineType else waiting
-        except BaseException:
-            raw.pgconn.finish()  # in mid-conversation, nothing else can use it
-            raise
-        for result in results:
-            if result.status == ExecStatus.FATAL_ERROR:
-                error = errors.error_from_result(result)
-                if error.sqlstate != _UNKNOWN_STATEMENT:
-                    raise error
-                self._prepares = False  # someone ran DISCARD ALL, and may do so again
-                raise errors.SerializationFailure("A prepared statement was dropped.")
-        return results
 
-    def _converse(
-        self, libpq: Any, statements: Sequence[Statement], encoding: str
-    ) -> Generator[Any, Any, list[Any]]:
-        for sql, params in statements:
-            if params and self._prepares and sql not in self._names:
-                yield from self._prepare(libpq, sql)
-        libpq.enter_pipeline_mode()
-        for sql, params in statements:
-            self._send(libpq, sql, params, encoding)
-        libpq.pipeline_sync()
-        yield from generators.send(libpq)
-        results = []
-        for _ in statements:
-            results += yield from generators.fetch_many(libpq)
-        yield from generators.fetch_many(libpq)  # the sync's
-        libpq.exit_pipeline_mode()
-        return results
+def is_ready(raw: Any) -> bool:
+    return type(raw._prepared) is _Prepared
 
-    def _prepare(self, libpq: Any, sql: str) -> Generator[Any, Any, None]:
-        """If this fails, the statement goes unprepared, and reports the error itself."""
-        name = f"onceward_{len(self._names)}".encode()
-        libpq.send_prepare(name, numbered(sql)[0].encode())
-        (result,) = yield from generators.execute(libpq)
-        if result.status == ExecStatus.COMMAND_OK:
-            self._names[sql] = name
 
-    def _send(self, libpq: Any, sql: str, params: Params | None, encoding: str) -> None:
-        if not params:
-            libpq.send_query_params(sql.encode(), None)
-            return
-        text, names = numbered(sql)
-        values = [params[name] for name in names]
-        formats = [int(type(value) is bytes) for value in values]
-        encoded = [
-            value if value is None or type(value) is bytes else str(value).encode(encoding)
-            for value in values
-        ]
-        if self._prepares and sql in self._names:
-            libpq.send_query_prepared(self._names[sql], encoded, formats)
-        else:
-            libpq.send_query_params(text.encode(), encoded, None, formats)
+def make_ready(raw: Any, *, prepares: bool) -> None:
+    raw._prepared.__class__ = _Prepared
+    raw._prepared.ours = {} if prepares else None
+
+
+async def run(raw: Any, statements: Sequence[Statement]) -> list[Any]:
+    """Gives libpq's result for each. After an error, which it raises, the server skips the rest."""
+    try:
+        waiting = raw.wait(_converse(raw.pgconn, statements, raw._prepared.ours))
+        results: list[Any] = await waiting if type(waiting) is CoroutineType else waiting
+    except BaseException:
+        raw.pgconn.finish()  # in mid-conversation, nothing else can use it
+        raise
+    for result in results:
+        if result.status == _FAILED:
+            error = errors.error_from_result(result)
+            if error.sqlstate != _UNKNOWN_STATEMENT:
+                raise error
+            raw._prepared.ours = None  # someone ran DISCARD ALL, and may do so again
+            raise errors.SerializationFailure("A prepared statement was dropped.")
+    return results
+
+
+def _converse(
+    libpq: Any, statements: Sequence[Statement], names: dict[str, bytes] | None
+) -> Generator[Any, Any, list[Any]]:
+    by_type = encoders(libpq._encoding)
+    preparing: dict[int, tuple[str, bytes]] = {}  # by the position of its result
+    libpq.enter_pipeline_mode()
+    for position, (sql, params) in enumerate(statements):
+        text, parameters = numbered(sql)
+        values = params and [by_type[type(value)](value) for value in map(params.__getitem__, parameters)]
+        binary = [1] * len(values)
+        if names is None:
+            libpq.send_query_params(text.encode(), values or None, None, binary)
+            continue
+        if (name := names.get(sql)) is None:
+            name = f"onceward_{text.split()[0]}_{next(_SERIALS)}".encode()
+            preparing[position + len(preparing)] = sql, name
+            libpq.send_prepare(name, text.encode())
+        libpq.send_query_prepared(name, values or None, binary)
+    libpq.pipeline_sync()
+    yield from generators.send(libpq)
+
+    # Not psycopg's fetch_many, which gives up the GIL four times for each result.
+    results = []
+    for _ in range(len(statements) + len(preparing) + 1):
+        while libpq.is_busy():
+            if (yield _READABLE):
+                libpq.consume_input()
+        if (result := libpq.get_result()) is None:
+            raise errors.OperationalError("The connection was lost.")
+        results.append(result)
+        libpq.get_result()  # the None that follows each, for which it never waits
+    libpq.exit_pipeline_mode()
+
+    for position in reversed(preparing):
+        if names is not None and results[position].status == _OK:
+            sql, names[sql] = preparing[position]
+            del results[position]
+    return results[:-1]

@@ -1,8 +1,10 @@
 """What differs between the drivers that lie under Django's connections."""
 
 from abc import ABC, abstractmethod
+from functools import cache
+from importlib import import_module
+from types import ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from onceward.core.ports import BASE_SAVEPOINT, Mode, Params, Rows
 from onceward.core.runner import run_sync
@@ -11,7 +13,6 @@ from onceward.db.postgres import begin_statement, check_replicated, check_replic
 from onceward.db.statements import pyformat
 
 _IDLE, _IN_ERROR = 0, 3  # libpq's transaction statuses
-_PIPELINES: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by psycopg's connection
 
 
 class Vendor(ABC):
@@ -122,28 +123,34 @@ class _Psycopg2(Vendor):
         return bool(self._raw.closed)
 
 
+@cache
+def _psycopg_pipeline() -> ModuleType:
+    """Only a project that has psycopg can import it."""
+    return import_module("onceward.db.drivers.psycopg_pipeline")
+
+
 class Psycopg(_Psycopg2):
     _record: tuple[str, Params] | None = None  # to go with the commit
 
     def __init__(self, wrapper: Any) -> None:
         super().__init__(wrapper)
+        self._pipeline: Any = None
         self.pipelines = wrapper.Database.capabilities.has_pipeline()
 
     def begin_and_hold(self, mode: Mode, sql: str, params: Params) -> bool:
-        from onceward.db.drivers.psycopg_pipeline import Pipeline
-
         raw = self._raw
-        if (pipeline := _PIPELINES.get(raw)) is None:
+        self._pipeline = pipeline = _psycopg_pipeline()
+        if not pipeline.is_ready(raw):
             # Django turns prepared statements off in case of a pooler. Where there is none, these few are.
             direct = raw.execute(IS_DIRECT.format(raw.pgconn.backend_pid), prepare=False).rowcount
-            pipeline = _PIPELINES[raw] = Pipeline(prepares=bool(direct) and raw.prepare_threshold is None)
-        statements = [(self._begin_statement(mode), None), (sql, params)]
+            pipeline.make_ready(raw, prepares=bool(direct))
+        statements = [(self._begin_statement(mode), {}), (sql, params)]
         if mode.savepoint:
-            statements.append((f"SAVEPOINT {BASE_SAVEPOINT}", None))
+            statements.append((f"SAVEPOINT {BASE_SAVEPOINT}", {}))
         return not run_sync(pipeline.run(raw, statements))[1].ntuples
 
     def defer(self, sql: str, params: Params) -> bool:
-        if self._raw in _PIPELINES and list not in map(type, params.values()):
+        if self._pipeline:
             self._record = sql, params
         return self._record is not None
 
@@ -166,7 +173,7 @@ class Psycopg(_Psycopg2):
         self._raw.add_notice_handler(listen)
         try:
             if record:
-                run_sync(_PIPELINES[self._raw].run(self._raw, [record, ("COMMIT", None)]))
+                run_sync(self._pipeline.run(self._raw, [record, ("COMMIT", {})]))
             else:
                 self._raw.commit()
         finally:

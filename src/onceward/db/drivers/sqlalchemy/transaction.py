@@ -85,6 +85,9 @@ class EngineLink(Link):
         self._spare = BASE_SAVEPOINT if self.restartable else None
         return held
 
+    async def hold(self, sql: str, params: Params) -> bool:
+        return await self._own(self._inner.hold, sql, params)
+
     async def restart(self) -> bool:
         return await self._inner.restart()
 

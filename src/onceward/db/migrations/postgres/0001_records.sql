@@ -27,29 +27,37 @@ CREATE SEQUENCE onceward_standby_barrier;
 -- Always empty. Above READ COMMITTED, a transaction that keeps conflicting locks it in order to run alone.
 CREATE TABLE onceward_turnstile ();
 
--- Readies a transaction for claims. Every setting ends with the transaction, as a pooler requires.
-CREATE FUNCTION onceward_begin_v1(claim_timeout_ms bigint, lock_timeout_ms bigint)
-RETURNS text LANGUAGE plpgsql AS $$
-DECLARE
-    ignored text;
+-- Whether this platform can notice a worker that dies in mid-statement. The answer holds for as long as any plan.
+CREATE FUNCTION onceward_checks_clients_v1() RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT current_setting('server_version_num') >= '15' AND current_setting('dynamic_shared_memory_type') <> 'windows'
+$$;
+
+-- Takes the locks that a transaction needs only with an unusual timeout or isolation level.
+CREATE FUNCTION onceward_announce_v1(claim_timeout_ms bigint) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
-    IF claim_timeout_ms IS NOT NULL THEN
-        ignored := set_config('idle_in_transaction_session_timeout', claim_timeout_ms::text, true)
-            || set_config('lock_timeout', lock_timeout_ms::text, true)
-            -- Notices a worker that dies in mid-statement, where the platform can.
-            || CASE WHEN current_setting('server_version_num') >= '15'
-                    AND current_setting('dynamic_shared_memory_type') <> 'windows'
-                THEN set_config('client_connection_check_interval', '1000', true) END;
-    END IF;
     IF claim_timeout_ms <> 20000 THEN  -- other sessions can see a lock, but not a setting
         PERFORM pg_advisory_xact_lock_shared('onceward_records'::regclass::oid::integer, claim_timeout_ms::integer);
     END IF;
     IF current_setting('transaction_isolation') <> 'read committed' THEN
         LOCK TABLE onceward_turnstile IN ROW SHARE MODE;
     END IF;
-    -- This also proves later that the transaction is still the same one.
-    RETURN set_config('onceward.claim', 'begun', true);
+    RETURN '';
 END $$;
+
+-- Readies a transaction for claims. Every setting ends with the transaction, as a pooler requires.
+-- It is one expression, so that the server can inline it.
+CREATE FUNCTION onceward_begin_v1(claim_timeout_ms bigint, lock_timeout_ms bigint) RETURNS text LANGUAGE sql AS $$
+    SELECT concat(
+        CASE WHEN claim_timeout_ms IS NOT NULL THEN concat(
+            set_config('idle_in_transaction_session_timeout', claim_timeout_ms::text, true),
+            set_config('lock_timeout', lock_timeout_ms::text, true),
+            CASE WHEN onceward_checks_clients_v1() THEN set_config('client_connection_check_interval', '1000', true) END
+        ) END,
+        CASE WHEN claim_timeout_ms <> 20000 OR current_setting('transaction_isolation') <> 'read committed'
+            THEN onceward_announce_v1(claim_timeout_ms) END,
+        -- This also proves later that the transaction is still the same one.
+        set_config('onceward.claim', 'begun', true))
+$$;
 
 -- Tries for the lock of a scope, operation and key. Gives 'free' or 'recorded' if it is now held, and
 -- otherwise 'busy'. Given the two timeouts, it readies the transaction first.

@@ -24,7 +24,7 @@ INSERT INTO onceward_records
     (scope, operation, idempotency_key, state, fingerprint, result, completed_at_ms, expires_at_ms)
 SELECT CAST(:scope AS text), CAST(:operation AS text), CAST(:key AS text), 'completed',
     CAST(:fingerprint AS bytea), CAST(:result AS bytea), {now_ms}, {now_ms} + CAST(:retention_ms AS bigint)
-WHERE (SELECT onceward_require_claim_v1());
+WHERE current_setting('onceward.claim', true) <> '' OR onceward_require_claim_v1();
 
 -- name: record_many
 INSERT INTO onceward_records
