@@ -52,26 +52,23 @@ async def test_a_wait_for_a_place_ends():
 
 async def test_a_limit_expires_after_its_time_and_inside_a_longer_one():
     started = time.monotonic()
-    async with ASYNC.limit(60):
-        with pytest.raises(TimeoutError):
-            async with ASYNC.limit(0.05):
-                await asyncio.sleep(60)
+    with ASYNC.limit(60), pytest.raises(TimeoutError), ASYNC.limit(0.05):
+        await asyncio.sleep(60)
     assert time.monotonic() - started >= 0.05
     assert not asyncio.current_task().cancelling()
     assert not Deadlines.running().alarms
 
 
 async def test_a_limit_that_was_met_cancels_nothing_and_leaves_the_others_running():
-    with pytest.raises(TimeoutError):
-        async with ASYNC.limit(0.2):
-            async with ASYNC.limit(0.01):
-                pass
-            await asyncio.sleep(60)
+    with pytest.raises(TimeoutError), ASYNC.limit(0.2):
+        with ASYNC.limit(0.01):
+            pass
+        await asyncio.sleep(60)
 
 
 async def test_a_limit_does_not_swallow_a_cancellation():
     async def cancelled_as_it_expires():
-        async with ASYNC.limit(0.01):
+        with ASYNC.limit(0.01):
             try:
                 await asyncio.sleep(60)
             finally:

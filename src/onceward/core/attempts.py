@@ -15,6 +15,8 @@ import time
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import lru_cache
+from operator import attrgetter
 from typing import TypeVar
 
 from onceward.core.errors import OncewardError, OutcomeUnknown, Unavailable
@@ -45,6 +47,7 @@ _GRACE_S = 2 * TICK_S  # the watchdog goes first: a cancelled driver would wait 
 _OUTAGE_PATIENCE_S = 2.0  # how long to queue for, or try other connections to, a database that is failing
 _CONFLICTS_BEFORE_RUNNING_ALONE = 2
 _PURGE_MODE = Mode("read-committed")
+_UNCONFIRMED = attrgetter("unconfirmed")
 
 
 class Attempts:
@@ -54,7 +57,6 @@ class Attempts:
     """
 
     transaction: Transaction
-    _trace: Trace | None = None
 
     def __init__(
         self, store: Store, runner: Runner, scope: str, mode: Mode, connect: Connect | None = None
@@ -62,11 +64,12 @@ class Attempts:
         self.store, self.runner = store, runner
         self.outer = None if connect else current(store.driver.source)
         self._scope, self._mode, self._connect = scope, mode, connect
+        self._claim_limit_s = DATABASE_TIMEOUT_S + mode.lock_timeout_ms / 1000
         self._failures = 0
         self._link: Link | None = None
         self._gate: Gate | None = None
-        self._active = False
-        self._unconfirmed = self._committed = False
+        self._trace: Trace | None = None
+        self._active = self._unconfirmed = self._committed = False
 
     async def begin(self, claims: Sequence[Claim], *, expects_record: bool = False) -> list[Record | None]:
         started_s = time.monotonic()
@@ -82,7 +85,7 @@ class Attempts:
                     raise
                 self._gate = gate
             try:
-                async with self.runner.limit(self._claim_limit_s() + _GRACE_S):
+                with self.runner.limit(self._claim_limit_s + _GRACE_S):
                     return await self.runner.io(self._begin(claims, expects_record))
             except Exception as error:
                 # A pooled connection may have died while idle. Nothing has run, so try another.
@@ -108,30 +111,29 @@ class Attempts:
             self._gate = gate
 
     async def _begin(self, claims: Sequence[Claim], expects_record: bool) -> list[Record | None]:
+        store, mode, link = self.store, self._mode, None
         if self.outer is not None:
             self.transaction = NestedTransaction(self.outer)
         else:
-            connecting = self._connect() if self._connect else self._checkout()
-            self._link = await connecting
-            self._link.on_lost = self._leave_gate
-            WATCHDOG.watch(self._link, self.store.dialect.ping)
-            self.transaction = Transaction(self.store, self._link)
+            connecting = self._connect() if self._connect else store.driver.connect(read_only=mode.read_only)
+            self._link = link = await connecting
+            link.on_lost, link.deadline_s = self._leave_gate, time.monotonic() + self._claim_limit_s
+            WATCHDOG.watch(link, store.dialect.ping)
+            self.transaction = Transaction(store, link)
         self._active = True
-        mode = self._mode._replace(expects_record=True) if expects_record else self._mode
-        self._allow(self._claim_limit_s())
-        found = await self.transaction.claim(mode, claims)
-        if self._link:
-            self._link.start(self.transaction)
-        self._allow(math.inf)
+        found = await self.transaction.claim(_expecting_record(mode) if expects_record else mode, claims)
+        if link:
+            link.start(self.transaction)
+            link.deadline_s = math.inf
         if self._trace:
             self._trace.claimed(claims, found)
-        self._unconfirmed = self._mode.read_only or any(each and each.unconfirmed for each in found)
+        self._unconfirmed = mode.read_only or any(map(_UNCONFIRMED, filter(None, found)))
         return found
 
     async def claim_late(self, claim: Claim) -> Record | None:
         """Claim in a transaction that began without a key. On an error, call `fail`."""
-        self._allow(self._claim_limit_s())
-        async with self.runner.limit(self._claim_limit_s() + _GRACE_S):
+        self._allow(self._claim_limit_s)
+        with self.runner.limit(self._claim_limit_s + _GRACE_S):
             record = await self.runner.io(self.transaction.claim_late(claim))
         self._allow(math.inf)
         if self._trace:
@@ -141,17 +143,14 @@ class Attempts:
 
     async def run_own(self, statements: Operation[T]) -> T:
         """Run Onceward's own statements, and do not wait for ever on a server that has gone silent."""
-        limit_s = self._claim_limit_s()
+        limit_s = self._claim_limit_s
         self._allow(limit_s)
         try:
-            async with self.runner.limit(limit_s):
+            with self.runner.limit(limit_s):
                 return await self.runner.io(statements)
         except TimeoutError:
             self.transaction.fault = Fault.LOST
             raise
-
-    def _claim_limit_s(self) -> float:
-        return DATABASE_TIMEOUT_S + self._mode.lock_timeout_ms / 1000
 
     def _allow(self, seconds: float) -> None:
         if self._link:
@@ -161,9 +160,6 @@ class Attempts:
         if self._gate:
             self._gate.turn_away(_OUTAGE_PATIENCE_S)
 
-    def _checkout(self) -> Awaitable[Link]:
-        return self.store.driver.connect(read_only=self._mode.read_only)
-
     async def commit(self, results: Sequence[tuple[Claim, bytes]]) -> bool:
         """Commit the work with its records. False means that it rolled back and should run again."""
         transaction = self.transaction
@@ -171,7 +167,7 @@ class Attempts:
             return not await self.fail(None)
         self._committed = False
         try:
-            async with self.runner.limit(DATABASE_TIMEOUT_S + _GRACE_S):
+            with self.runner.limit(DATABASE_TIMEOUT_S + _GRACE_S):
                 await self.runner.io(self._commit(results))
         except Exception as error:
             if self._committed:  # only the housekeeping after it failed
@@ -192,7 +188,8 @@ class Attempts:
                 raise
         self._leave_gate()
         self._end_trace("committed")
-        await self._run_hooks(transaction)
+        if transaction.hooks:
+            await self._run_hooks(transaction)
         return True
 
     async def _commit(self, results: Sequence[tuple[Claim, bytes]]) -> None:
@@ -204,7 +201,7 @@ class Attempts:
         if link and self._unconfirmed and not results:  # a commit that wrote has waited for the standby
             await self._confirm(link)
         self._committed = True
-        if link:
+        if link and link.resets:
             await link.reset()
         if link and results and self.store.purge_due(len(results)):
             await link.begin(_PURGE_MODE)
@@ -248,7 +245,7 @@ class Attempts:
     async def finish(self) -> None:
         """End an attempt that has nothing to commit. What it read is then safe to tell a client."""
         try:
-            async with self.runner.limit(DATABASE_TIMEOUT_S + _GRACE_S):
+            with self.runner.limit(DATABASE_TIMEOUT_S + _GRACE_S):
                 await self.runner.io(self._finish())
         except Exception as error:
             await self._end(discard=True)
@@ -324,7 +321,7 @@ class Attempts:
                 return
             if not discard:
                 with suppress(Exception):
-                    async with self.runner.limit(CLEANUP_TIMEOUT_S + _GRACE_S):
+                    with self.runner.limit(CLEANUP_TIMEOUT_S + _GRACE_S):
                         await self.runner.io(_roll_back(link, held))
                     return
             WATCHDOG.unwatch(link)
@@ -345,6 +342,11 @@ class Attempts:
         gate, self._gate = self._gate, None
         if gate:
             gate.leave(self._scope)
+
+
+@lru_cache(64)
+def _expecting_record(mode: Mode) -> Mode:
+    return mode._replace(expects_record=True)
 
 
 async def _roll_back(link: Link, held: bool) -> None:

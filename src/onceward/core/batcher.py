@@ -146,7 +146,7 @@ class Gatherer:
     async def _run(self, waiters: list[_Waiter], lane: str) -> Sequence[Result | None]:
         store, runner, entries = self._store, self._runner, [waiter.entry for waiter in waiters]
         try:
-            async with runner.limit(self._timeout_s):
+            with runner.limit(self._timeout_s):
                 return await attempt_batch(store, runner, self._work, entries, hurried=True, line=lane)
         except TimeoutError:
             return [_too_slow(entry) for entry in entries]
@@ -168,7 +168,7 @@ class Gatherer:
 
         attempts = Attempts(store, runner, scope, store.mode)
         try:
-            async with runner.limit(max(left_s, 0)):
+            with runner.limit(max(left_s, 0)):
                 return await protocol.run(attempts, work_on_one, claim, store.settings.wait_s)
         except TimeoutError as error:
             raise _too_slow(entry) from error

@@ -9,6 +9,7 @@ import math
 import threading
 from collections.abc import Callable
 from time import monotonic
+from typing import Any
 
 _SHORTEST_TICK_S = 0.01
 _this_thread = threading.local()
@@ -56,21 +57,21 @@ class Timeout:
     """What `asyncio.timeout` does."""
 
     __slots__ = ("_cancellations", "_deadlines", "_seconds", "_task")
+    _task: Any
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
 
-    async def __aenter__(self) -> None:
-        self._deadlines = Deadlines.running()
-        task = asyncio.current_task(self._deadlines.loop)
-        assert task is not None
-        self._task, self._cancellations = task, task.cancelling()
-        self._deadlines.add(self, self._seconds)
+    def __enter__(self) -> None:
+        self._deadlines = deadlines = Deadlines.running()
+        self._task = asyncio.current_task(deadlines.loop)
+        self._cancellations = self._task.cancelling()
+        deadlines.add(self, self._seconds)
 
     def __call__(self) -> None:
         self._task.cancel()
 
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         expired = self._deadlines.alarms.pop(self, None) is None
         if expired and self._task.uncancel() <= self._cancellations and kind is asyncio.CancelledError:
             raise TimeoutError from error

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import OrderedDict, deque
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Container, Hashable
 from itertools import islice
 from typing import Generic, TypeVar
 
@@ -25,16 +25,13 @@ class FairQueue(Generic[T]):
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._lines: OrderedDict[Hashable, deque[T]] = OrderedDict()
+        self.lines = self._lines.keys()  # their names, in the order of their turns
         self._longest: Hashable = ""
         self._most = 0  # no line is longer, and `_longest` was that long
         self.size = 0
 
     def __contains__(self, name: Hashable) -> bool:
         return name in self._lines
-
-    def __iter__(self) -> Iterator[Hashable]:
-        """The names of the lines, in the order of their turns."""
-        return iter(self._lines)
 
     def push(self, name: Hashable, entry: T) -> T | None:
         """Returns the entry that lost its place, if the queue was full: the last of the longest line."""
@@ -127,7 +124,7 @@ class Gate:
             if self._withdraw(scope, ticket):
                 self.leave(scope)
             raise
-        if not self._withdraw(scope, ticket):
+        if not (ticket.admitted or self._withdraw(scope, ticket)):
             raise overloaded()
 
     def leave(self, scope: str) -> None:
@@ -147,10 +144,11 @@ class Gate:
         return True
 
     def _neediest(self) -> Hashable:
-        for scope in self._waiting:  # it passes no more scopes than there are places
+        lines = self._waiting.lines
+        for scope in lines:  # it passes no more scopes than there are places
             if scope not in self._held:
                 return scope
-        return min(self._waiting, key=self._held.__getitem__)
+        return min(lines, key=self._held.__getitem__)
 
     def turn_away(self, waited_s: float) -> None:
         """Refuse those who have waited that long. In an outage, each would use up a timeout in turn."""

@@ -148,12 +148,13 @@ def invites_retry(answer: Answer) -> bool:
 
 
 def _replayable(answer: Answer) -> Answer:
-    headers = [(name.lower(), value) for name, value in answer.headers]
-    dropped = _UNREPLAYED_HEADERS
-    for name, value in headers:
-        if name == "connection":
-            dropped |= {token.strip().lower() for token in value.split(",")}
-    return Answer(answer.status, [header for header in headers if header[0] not in dropped], answer.body)
+    given = answer.headers
+    headers = [(name, value) for each, value in given if (name := each.lower()) not in _UNREPLAYED_HEADERS]
+    if len(headers) < len(given):
+        named = ",".join(value for name, value in given if name.lower() == "connection")
+        of_this_hop = {token.strip().lower() for token in named.split(",")}
+        headers = [header for header in headers if header[0] not in of_this_hop]
+    return Answer(answer.status, headers, answer.body)
 
 
 class Exchange:

@@ -55,7 +55,7 @@ def parse_key(values: Sequence[str]) -> str | None:
 
 def check_key(key: object) -> str:
     """A key as it is stored. Ids of messages and jobs may be any printable text, an integer or a UUID."""
-    text = _as_text(key)
+    text = key if type(key) is str else _as_text(key)
     if text is None:
         raise InvalidKey(f"A key is a string, an integer or a UUID, not {type(key).__name__}.")
     if not text:
@@ -71,7 +71,7 @@ def check_key(key: object) -> str:
 
 def check_name(what: str, name: object) -> str:
     """A scope or an operation as it is stored."""
-    text, most = _as_text(name), _MAX_NAME_CHARACTERS[what]
+    text, most = name if type(name) is str else _as_text(name), _MAX_NAME_CHARACTERS[what]
     if not text or text.isspace() or len(text) > most or not text.isprintable():
         got = "None" if name is None else f"an unfit {type(name).__name__}"
         raise SetupError(

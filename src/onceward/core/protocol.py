@@ -107,10 +107,11 @@ class Turn:
             self._flight = self._flight or flights.lead(claim.identity)
             if self._flight:
                 record = await self._try(claim)
-                if record is None or _in_flight(claim, record):
-                    self._flight.busy_until_s = time.monotonic() + self._store.mode.claim_timeout_ms / 1000
-                if record is None or not _in_flight(claim, record):
+                if record is not None and not _in_flight(claim, record):
                     return record
+                self._flight.busy_until_s = time.monotonic() + self._store.mode.claim_timeout_ms / 1000
+                if record is None:
+                    return None
             left_s = deadline_s - time.monotonic()
             if left_s <= 0:
                 # A leader that is only looking the key up does not make it "in flight".

@@ -12,7 +12,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from inspect import isawaitable, iscoroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
@@ -22,6 +22,8 @@ from onceward.core.errors import SetupError
 T = TypeVar("T")
 P = ParamSpec("P")
 Operation = Coroutine[Any, Any, T]
+
+_NO_LIMIT = nullcontext()
 
 
 def run_sync(operation: Operation[T]) -> T:
@@ -86,9 +88,9 @@ class Runner(ABC):
         """Run an operation that uses the driver."""
         return operation
 
-    def limit(self, seconds: float) -> AbstractAsyncContextManager[object]:
+    def limit(self, seconds: float) -> AbstractContextManager[object]:
         """Raise TimeoutError after `seconds`, where the driver can be interrupted."""
-        return nullcontext()
+        return _NO_LIMIT
 
     def shield(self, operation: Operation[T]) -> Awaitable[T]:
         """Finish `operation` even if the caller is cancelled."""
@@ -163,7 +165,7 @@ class AsyncRunner(Runner):
         result = function(*args)
         return await result if isawaitable(result) else result
 
-    def limit(self, seconds: float) -> AbstractAsyncContextManager[object]:
+    def limit(self, seconds: float) -> AbstractContextManager[object]:
         return Timeout(seconds)
 
     def shield(self, operation: Operation[T]) -> Awaitable[T]:
@@ -206,8 +208,8 @@ class ThreadedRunner(AsyncRunner):
             raise cancelled from running.exception()
         return running.result()
 
-    def limit(self, seconds: float) -> AbstractAsyncContextManager[object]:
-        return nullcontext()
+    def limit(self, seconds: float) -> AbstractContextManager[object]:
+        return _NO_LIMIT
 
 
 SYNC = SyncRunner()

@@ -13,7 +13,7 @@ from typing import Any
 from onceward.core.errors import OutcomeUnknown, SetupError
 from onceward.core.ports import BASE_SAVEPOINT, Fault, Link, Mode
 from onceward.core.records import Claim, Record
-from onceward.core.runner import SYNC
+from onceward.core.runner import SYNC, Operation
 from onceward.core.store import Store
 
 CLEANUP_TIMEOUT_S = 2.0
@@ -79,9 +79,9 @@ class Transaction:
         self._unreleased: Block | None = None  # the first block, ended, if nothing has run since
         self._before_claim: frozenset[str] = frozenset()  # savepoints older than a late claim
 
-    async def claim(self, mode: Mode, claims: Sequence[Claim]) -> list[Record | None]:
+    def claim(self, mode: Mode, claims: Sequence[Claim]) -> Operation[list[Record | None]]:
         self.claims = claims
-        return await self.store.dialect.claim(self.link, mode, claims)
+        return self.store.dialect.claim(self.link, mode, claims)
 
     async def claim_late(self, claim: Claim) -> Record | None:
         """Claim in mid-transaction, because it took the application's own queries to learn the scope."""
@@ -267,7 +267,7 @@ class Block:
         transaction = self._transaction
         fault, transaction.fault = transaction.fault, transaction.fault or Fault.LOST
         with suppress(Exception):
-            async with transaction.store.runner.limit(CLEANUP_TIMEOUT_S):
+            with transaction.store.runner.limit(CLEANUP_TIMEOUT_S):
                 await self.undo()
             if transaction.fault is not Fault.CONFLICT:
                 transaction.fault = fault

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from onceward.core.ports import Fault, Link, Mode
 from onceward.core.records import Claim, Record
+from onceward.core.runner import Operation
 from onceward.core.store import causes
 from onceward.db.index_claim import Engine, IndexClaim
 from onceward.db.postgres import Postgres
@@ -30,10 +31,15 @@ class AnyPostgres(Postgres):
             self._chosen = IndexClaim(Engine(locks_tables=not foreign, skips_locked_rows=not citus))
         self._described, self.sees_writes = migrated, not foreign
 
-    async def claim(self, link: Link, mode: Mode | None, claims: Sequence[Claim]) -> list[Record | None]:
-        tried = self._chosen
+    def claim(self, link: Link, mode: Mode | None, claims: Sequence[Claim]) -> Operation[list[Record | None]]:
         if mode is None or self._described:
-            return await tried.claim(link, mode, claims)
+            return self._chosen.claim(link, mode, claims)
+        return self._claim_and_describe(link, mode, claims)
+
+    async def _claim_and_describe(
+        self, link: Link, mode: Mode, claims: Sequence[Claim]
+    ) -> list[Record | None]:
+        tried = self._chosen
         if not isinstance(tried, IndexClaim):
             try:
                 return await tried.claim(link, mode, claims)
@@ -62,8 +68,8 @@ class AnyPostgres(Postgres):
     def respell(self, migration: str) -> str | None:
         return self._chosen.respell(migration)
 
-    async def record(self, link: Link, results: Sequence[tuple[Claim, bytes]]) -> bool:
-        return await self._chosen.record(link, results)
+    def record(self, link: Link, results: Sequence[tuple[Claim, bytes]]) -> Operation[bool]:
+        return self._chosen.record(link, results)
 
     async def confirm(self, link: Link) -> None:
         await self._chosen.confirm(link)

@@ -95,7 +95,7 @@ class Senders:
             return
         parcel.started_s = now_s
         try:
-            async with self._runner.limit(timeout_s):
+            with self._runner.limit(timeout_s):
                 await self._runner.call(self._send, parcel.delivery)
         except asyncio.CancelledError as error:
             # Clients of brokers cancel what awaits a confirmation when their connection closes.

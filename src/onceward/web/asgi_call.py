@@ -8,7 +8,7 @@ from typing import Any
 from onceward.core.errors import OncewardError, SetupError, Unavailable
 from onceward.core.http import Exchange, Route, stream_refused
 from onceward.core.records import Answer, Claim
-from onceward.core.runner import ASYNC
+from onceward.core.runner import ASYNC, Operation
 from onceward.core.store import Store, causes
 from onceward.core.transaction import CURRENT, Transaction
 from onceward.web.late import LateExchange, is_undone
@@ -19,6 +19,7 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
+_KEY_HEADER = b"idempotency-key"
 _FINGERPRINT_ON_LOOP_BYTES = 32 << 10
 # The queues bound how many of these wait, and a server buffers as much for any connection.
 _SMALL_BODY_BYTES = 32 << 10
@@ -39,22 +40,21 @@ class ProtectedCall:
     def __init__(self, store: Store, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
         self._store, self._route, self._scope, self._receive, self._send = store, route, scope, receive, send
         self.body = b""
-        self.answered = False
+        self.answered = self._closed = False
         self._held_bytes = 0
 
     async def read(self, caller: str, line: str) -> Claim | None:
         """Equal `line`s share an allowance for large bodies. Always `close` afterwards."""
         self._line = line
         route, scope = self._route, self._scope
-        keys, content_type, length = [], "", b""
-        for name, value in scope["headers"]:
-            if name == b"idempotency-key":
-                keys.append(value.decode("latin-1"))
-            elif name == b"content-type":
-                content_type = content_type or value.decode("latin-1")
-            elif name == b"content-length":
-                length = value
-        if length.isdigit():
+        every = scope["headers"] = list(scope["headers"])
+        first = dict(reversed(every))
+        content_type = first.get(b"content-type", b"").decode("latin-1")
+        if len(first) == len(every) and _KEY_HEADER in first:
+            keys = [first[_KEY_HEADER].decode("latin-1")]
+        else:
+            keys = [value.decode("latin-1") for name, value in every if name == _KEY_HEADER]
+        if (length := first.get(b"content-length", b"")).isdigit():
             route.check_body_size(int(length[:20]))
         self.body = body = await self._read_body()
         request = caller, route.key(keys), scope["method"], scope["path"], scope["query_string"], content_type
@@ -79,7 +79,7 @@ class ProtectedCall:
     async def _receive_soon(self) -> Message:
         """A client that vanished in mid-upload must not keep its allowance."""
         try:
-            async with ASYNC.limit(_SILENT_UPLOAD_S):
+            with ASYNC.limit(_SILENT_UPLOAD_S):
                 return await self._receive()
         except TimeoutError:
             raise Unavailable("The body stopped coming. Nothing changed; send it again.") from None
@@ -112,7 +112,8 @@ class ProtectedCall:
                 scope.update(pristine)
             return replayed
         finally:
-            await exchange.holder.close()
+            if not self._closed:
+                await exchange.holder.close()
 
     async def _attempt(self, app: App, exchange: Exchange | LateExchange) -> None:
         self._exchange = exchange
@@ -131,16 +132,12 @@ class ProtectedCall:
             error = raised if isinstance(raised, Exception) else None
         finally:
             CURRENT.reset(outside)
-            if self.answered:
-                await self._end_leftovers(exchange.holder.transaction)
+            if self.answered and (leftovers := _leftovers(exchange.holder.transaction)):
+                await self._store.loop_runner.io(leftovers)
         if self._refusal:
             raise self._refusal
         if not (self.answered or self._unwinding):
             await self._settle_failure(error)
-
-    async def _end_leftovers(self, transaction: Transaction | None) -> None:
-        if transaction and transaction.link and (leftovers := transaction.link.leftovers()):
-            await self._store.loop_runner.io(leftovers)
 
     async def _settle_failure(self, error: Exception | None) -> None:
         if error is None and self._complete:
@@ -195,6 +192,7 @@ class ProtectedCall:
         answer = Answer(status, headers, self._chunks[0])
         if await self._exchange.settle(answer, handled=not unrouted):
             await self._exchange.holder.close()
+            self._closed = True
             await self._deliver()
 
     async def _deliver(self) -> None:
@@ -202,6 +200,10 @@ class ProtectedCall:
         self.answered = True
         await self._send(self._start)
         await self._send({"type": "http.response.body", "body": b"".join(self._chunks)})
+
+
+def _leftovers(transaction: Transaction | None) -> Operation[None] | None:
+    return transaction.link.leftovers() if transaction and transaction.link else None
 
 
 async def send_answer(send: Send, answer: Answer) -> None:

@@ -139,7 +139,8 @@ class LateExchange:
             if isinstance(self._verdict, OncewardError):
                 raise self._verdict
             self.likely_status = self._verdict.status
-        await self.close()
+        if self._exchange or self._not_begun or self._in_lobby:  # from an earlier pass
+            await self.close()
         if self._external:
             if self.key is Key.UNKNOWN:
                 await self._guarded.lobby.enter(self._runner, self._line)
@@ -186,7 +187,7 @@ class LateExchange:
         if isinstance(self._claim, OncewardError):
             raise self._claim
         self._caller = caller
-        claim = self._claim and self._claim._replace(scope=caller)
+        claim = self._claim and Claim(caller, *self._claim[1:])
         if self._external:
             await self._take_lease(caller, claim)
         elif self._keyless:

@@ -111,7 +111,9 @@ class AsyncpgLink(Link):
         record, self._with_commit = self._with_commit, None
         raw._log_listeners.add(listener)  # add_log_listener() spends longer inspecting its argument
         try:
-            await (self._pipeline.send(raw, (record, ("COMMIT", {})), "") if record else raw.execute("COMMIT"))
+            await (
+                self._pipeline.send(raw, (record, ("COMMIT", {})), "") if record else raw.execute("COMMIT")
+            )
         finally:
             raw._log_listeners.discard(listener)
         check_replicated(sources)

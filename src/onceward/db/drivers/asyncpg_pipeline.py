@@ -71,7 +71,7 @@ def _plain_socket(transport: Any) -> socket.socket | None:
 def usable(connection: Any) -> bool:
     """Not behind a pooler without prepared statements, nor while asyncpg expects other replies."""
     busy = connection._stmt_exclusive_section._acquired or connection._protocol._is_cancelling()
-    return connection._stmt_cache_enabled and not busy  # type: ignore[no-any-return]
+    return connection._stmt_cache_enabled and not busy
 
 
 class Pipeline:

@@ -1,7 +1,7 @@
 """The part that runs around FastAPI's handling of a protected route."""
 
 import inspect
-from contextlib import closing
+from collections.abc import Awaitable
 from functools import partial
 from typing import Any
 
@@ -29,7 +29,7 @@ from onceward.web.fastapi.review import Review
 from onceward.web.late import Guarded, HandlerSkipped, LateExchange
 
 # Before authentication, these tell callers apart well enough to take turns.
-_CREDENTIALS = frozenset({b"authorization", b"cookie", b"x-api-key"})
+_CREDENTIALS = (b"authorization", b"cookie", b"x-api-key")
 
 
 class ProtectedRoute:
@@ -46,35 +46,33 @@ class ProtectedRoute:
         self._methods |= served.methods - SAFE_METHODS
         self._review.include(served)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] not in self._methods:
-            return await self._handle(scope, receive, send)
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        return (self._serve if scope["method"] in self._methods else self._handle)(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self._order_checked:  # again, because a server may run no lifespan
             await check_order()
             self._order_checked = True
         guarded = self._guarded(scope)
         scope.setdefault("state", {})
-        with closing(ProtectedCall(guarded.store, guarded.route, scope, receive, send)) as call:
-            return await self._serve(guarded, call, scope, receive, send)
-
-    async def _serve(
-        self, guarded: Guarded, call: ProtectedCall, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        line = str(hash(tuple(value for name, value in scope["headers"] if name in _CREDENTIALS)))
+        call = ProtectedCall(guarded.store, guarded.route, scope, receive, send)
+        line = str(hash(tuple(map(dict(scope["headers"]).get, _CREDENTIALS))))
         claim: Claim | OncewardError | None
         try:
-            claim = await call.read("", line)
-        except ClientGone:
-            return
-        except (MissingKey, InvalidKey, InvalidRequest) as error:
-            claim = error  # authentication comes first
-        exchange = LateExchange(guarded, claim, line)
-        if answer := await call.run(partial(self._make_pass, exchange, call.body), exchange):
-            if (hook := guarded.route.authorize_replay) and REPLAYED in answer.headers:
-                verdict = await run_in_threadpool(hook, Request(scope, body_once(call.body, receive)))
-                check_replay(await verdict if inspect.isawaitable(verdict) else verdict)
-            await send_answer(send, answer)
-        return
+            try:
+                claim = await call.read("", line)
+            except ClientGone:
+                return
+            except (MissingKey, InvalidKey, InvalidRequest) as error:
+                claim = error  # authentication comes first
+            exchange = LateExchange(guarded, claim, line)
+            if answer := await call.run(partial(self._make_pass, exchange, call.body), exchange):
+                if (hook := guarded.route.authorize_replay) and REPLAYED in answer.headers:
+                    verdict = await run_in_threadpool(hook, Request(scope, body_once(call.body, receive)))
+                    check_replay(await verdict if inspect.isawaitable(verdict) else verdict)
+                await send_answer(send, answer)
+        finally:
+            call.close()
 
     def _guarded(self, scope: Scope) -> Guarded:
         mount = vars(scope["app"]).get("_onceward_mounts", {}).get(self._protection.decorator)

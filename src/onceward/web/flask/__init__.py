@@ -1,6 +1,7 @@
 """Flask: one `Idempotency` for the application, and its decorator under each view's authentication."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -52,12 +53,14 @@ class Idempotency(Decorator):
         vars(app)["wsgi_app"] = ProtectedViews(self, app, Binding(once._store, SYNC))
 
     def _wrap(self, protection: Protection) -> Handler:
+        scope, handler = _callable_here(self._scope), _callable_here(protection.handler)
+
         @functools.wraps(protection.handler)
         def view(*args: Any, **values: Any) -> Any:
             this: Pass | None = request.environ.get(PASS)
             if this is not None and this.protection is protection:
                 try:
-                    run_sync(this.exchange.identify(current_app.ensure_sync(self._scope)()))
+                    run_sync(this.exchange.identify(scope()))
                     this.exchange.enter()
                 except HandlerSkipped as skipped:
                     if this.exchange.entered and (hook := protection.options.get("authorize_replay")):
@@ -66,9 +69,15 @@ class Idempotency(Decorator):
                 after_this_request(this.note_response)
             elif request.method not in SAFE_METHODS:
                 raise protection.out_of_reach()
-            return current_app.ensure_sync(protection.handler)(*args, **values)
+            return handler(*args, **values)
 
         return view
+
+
+def _callable_here(function: Handler) -> Handler:
+    if not inspect.iscoroutinefunction(function):
+        return function
+    return lambda *args, **values: current_app.ensure_sync(function)(*args, **values)
 
 
 def _authorize(exchange: LateExchange, hook: Handler) -> None:

@@ -10,10 +10,10 @@ from functools import cached_property
 from io import BytesIO
 from typing import Any
 
-from flask import Flask, Request, Response, current_app, has_app_context
+from flask import Flask, Response, current_app, has_app_context
 from werkzeug.exceptions import ClientDisconnected, HTTPException
 from werkzeug.http import HTTP_STATUS_CODES
-from werkzeug.wsgi import ClosingIterator, get_input_stream
+from werkzeug.wsgi import ClosingIterator, get_content_length, get_input_stream
 
 from onceward.core.errors import InvalidKey, InvalidRequest, MissingKey, OncewardError, SetupError
 from onceward.core.http import Route, stream_refused
@@ -55,7 +55,7 @@ class Pass:
     def answer(self) -> Answer:
         body = bytearray()
         for chunk in self.output:
-            if chunk and not any(name.lower() == "content-length" for name, _ in self.headers or ()):
+            if chunk and "content-length" not in map(str.lower, dict(self.headers or ())):
                 raise stream_refused()
             body += chunk
             self.exchange.check_answer_size(len(body))
@@ -114,22 +114,24 @@ class ProtectedViews:
         method = environ["REQUEST_METHOD"].upper()
         if method in SAFE_METHODS or not environ.get("PATH_INFO", "").lstrip("/").startswith(prefixes):
             return self._inner(environ, start_response)
-        request = self._app.request_class(environ, populate_request=False, shallow=True)
-        protection = protections.get((self._endpoint(request), method))
+        path = "/" + _decoded(environ.get("PATH_INFO", "")).lstrip("/")
+        protection = protections.get((self._endpoint(environ, method, path), method))
         if protection is None:
             return self._inner(environ, start_response)
         try:
-            return self._serve(protection, request, start_response)
+            return self._serve(protection, environ, path, start_response)
         except Exception as error:
             environ.pop(PASS, None)
             return self._render(error, environ)(environ, start_response)
 
-    def _endpoint(self, request: Request) -> Any:
-        app, target = self._app, (request.method, request.path)
+    def _endpoint(self, environ: Environ, method: str, path: str) -> Any:
+        app, target = self._app, (method, path)
         if target in self._fixed_endpoints:
             return self._fixed_endpoints[target]
         try:
-            urls: Any = app.create_url_adapter(request)
+            urls: Any = app.create_url_adapter(
+                app.request_class(environ, populate_request=False, shallow=True)
+            )
             rule, _ = urls.match(return_rule=True)
         except HTTPException:
             return None
@@ -138,12 +140,12 @@ class ProtectedViews:
         return rule.endpoint
 
     def _serve(
-        self, protection: Protection, request: Request, start_response: StartResponse
+        self, protection: Protection, environ: Environ, path: str, start_response: StartResponse
     ) -> Iterable[bytes]:
-        guarded, environ = self._binding.guarded(protection), request.environ
-        body = _read_body(request, guarded.route)
+        guarded = self._binding.guarded(protection)
+        body = _read_body(environ, guarded.route)
         line = str(hash((environ.get("HTTP_AUTHORIZATION"), environ.get("HTTP_COOKIE"))))
-        exchange = LateExchange(guarded, _claim(request, guarded.route, body), line)
+        exchange = LateExchange(guarded, _claim(environ, path, guarded.route, body), line)
         _end_outer_session(self._app)
         pristine = dict(environ)
         try:
@@ -205,10 +207,10 @@ def _end_outer_session(app: Flask) -> None:
         db.session.commit()
 
 
-def _read_body(request: Request, route: Route) -> bytes:
-    declared = request.content_length or 0
+def _read_body(environ: Environ, route: Route) -> bytes:
+    declared = get_content_length(environ) or 0
     route.check_body_size(declared)
-    stream, body = get_input_stream(request.environ), bytearray()
+    stream, body = get_input_stream(environ), bytearray()
     while chunk := stream.read(_READ_BYTES):
         body += chunk
         route.check_body_size(len(body))
@@ -217,10 +219,19 @@ def _read_body(request: Request, route: Route) -> bytes:
     return bytes(body)
 
 
-def _claim(request: Request, route: Route, body: bytes) -> Claim | OncewardError | None:
+def _decoded(path: str) -> str:
+    """As Flask's request has it, which costs too much to make twice."""
+    return path.encode("latin-1").decode(errors="replace")
+
+
+def _claim(environ: Environ, path: str, route: Route, body: bytes) -> Claim | OncewardError | None:
     try:
-        key = route.key(split_joined(request.environ.get("HTTP_IDEMPOTENCY_KEY")))
-        path, content_type = request.root_path + request.path, request.content_type or ""
-        return route.claim("", key, request.method, path, request.query_string, content_type, body)
+        key = route.key(split_joined(environ.get("HTTP_IDEMPOTENCY_KEY")))
+        path = _decoded(environ.get("SCRIPT_NAME", "")).rstrip("/") + path
+        query, content_type = (
+            environ.get("QUERY_STRING", "").encode("latin-1"),
+            environ.get("CONTENT_TYPE", ""),
+        )
+        return route.claim("", key, environ["REQUEST_METHOD"], path, query, content_type, body)
     except (MissingKey, InvalidKey, InvalidRequest) as error:
         return error  # authentication comes first

@@ -4,6 +4,7 @@ Unprotected, that dependency would exit after the task. Here nobody would end wh
 """
 
 import logging
+from functools import cached_property
 from typing import Any
 from weakref import WeakSet
 
@@ -17,7 +18,10 @@ class Reopened:
     def __init__(self, closed: list[Session]) -> None:
         self._closed = closed
         self._began: dict[Session, Any] = {}
-        self.written: WeakSet[Connection] = WeakSet()
+
+    @cached_property
+    def written(self) -> WeakSet[Connection]:
+        return WeakSet()
 
     def began(self, session: Session) -> None:
         if session in self._closed:

@@ -105,7 +105,7 @@ def _leased(connection: Any) -> bool:
 
 def _before_statement(cursor: Any, sql: str, *rest: Any) -> None:
     """A write is refused before its commit, which could come after the key's, or never be asked for."""
-    if (transaction := CURRENT.get()) is None or isinstance(cursor, Cursor) or rest[-1] is None:
+    if type(cursor) is Cursor or (transaction := CURRENT.get()) is None or rest[-1] is None:
         return
     dialect, kind = rest[-1].dialect, kind_of(sql)
     if transaction.phase is Phase.ANSWERED:

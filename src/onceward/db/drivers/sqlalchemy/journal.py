@@ -11,10 +11,12 @@ committed on top of it. `check` finds that, and then nothing may commit.
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from operator import attrgetter
 
 from onceward.core.errors import SetupError
-from onceward.db.drivers.sqlalchemy.statements import Kind, depends_on, tables_written
+from onceward.db.drivers.sqlalchemy.statements import READ, WRITE, Kind, depends_on, tables_written
 
+_OWNER = attrgetter("owner")
 _COMPACT_EVERY = 8
 _MAX_SEGMENTS = 2000
 
@@ -74,22 +76,30 @@ class Journal:
 
     def on_top(self, party: Party) -> bool:
         """Whether `party` can go on without a new savepoint."""
-        top = self.segments[-1] if self.segments else None
-        return top is not None and top.owner is party and top.number >= party.since and self.spare is None
+        if self.spare is not None or not self.segments:
+            return False
+        top = self.segments[-1]
+        return top.owner is party and not (party.marks and top.number < party.since)
 
     def add(self, party: Party, kind: Kind, sql: str) -> None:
-        if len(self.segments) > _MAX_SEGMENTS:
-            raise interleaved()
-        if kind is Kind.WRITE:
-            for each in self.segments:
+        segments = self.segments
+        if kind is WRITE:
+            for each in segments:
                 other = each.owner
-                if other and other is not party and not other.given and self._meets(sql, each):
+                if other is party:
+                    if each.awaits_write:
+                        each.kind = WRITE
+                elif other and not other.given and self._meets(sql, each):
                     raise interleaved()
-                if other is party and each.awaits_write:
-                    each.kind = Kind.WRITE
-        top = self.segments[-1] if self.on_top(party) else self._push(State.PENDING, party)
-        top.kind = max(top.kind, kind)
-        if kind is Kind.WRITE:
+        if self.on_top(party):
+            top = segments[-1]
+        elif len(segments) > _MAX_SEGMENTS:
+            raise interleaved()
+        else:
+            top = self._push(State.PENDING, party)
+        if kind > top.kind:
+            top.kind = kind
+        if kind is WRITE:
             top.writes.add(sql)
 
     @staticmethod
@@ -115,7 +125,15 @@ class Journal:
 
     def pending(self, party: Party) -> Kind:
         """The most that `party` has done and not committed."""
-        return max((each.kind for each in self.segments if each.owner is party), default=Kind.READ)
+        most = READ
+        for each in self.segments:
+            if each.owner is party and each.kind > most:
+                most = each.kind
+        return most
+
+    def parties(self) -> set[Party]:
+        """Those that have anything pending."""
+        return set(filter(None, map(_OWNER, self.segments)))
 
     def end(self, party: Party, *, keep: bool, since: int = 0) -> None:
         for each in self.segments:

@@ -11,7 +11,15 @@ from onceward.core.transaction import Phase, ended_early
 from onceward.db.drivers.sqlalchemy.journal import Party
 from onceward.db.drivers.sqlalchemy.links import Checkout
 from onceward.db.drivers.sqlalchemy.sharing import Over, Sharing
-from onceward.db.drivers.sqlalchemy.statements import Kind, kind_of, savepoint_name
+from onceward.db.drivers.sqlalchemy.statements import (
+    CALL,
+    READ,
+    ROLLBACK_TO,
+    WRITE,
+    Kind,
+    kind_of,
+    savepoint_name,
+)
 from onceward.db.mysql import commits_implicitly
 
 _CURSOR_WRITES = {"callproc", "copy", "copy_expert", "copy_from"}
@@ -68,35 +76,33 @@ class Lease:
         sharing = self.sharing
         sharing.require_usable()
         if self.checkout.dialect.is_async:  # outside a greenlet, so no savepoint can be taken
-            sharing.journal.add(self.party, Kind.CALL, "")
+            sharing.journal.add(self.party, CALL, "")
         else:
-            self.run(Kind.CALL, "", lambda: None)
+            self.run(CALL, "")
         self.party.changed = True
         return self.checkout.raw
 
     def cursor(self, *args: Any, **options: Any) -> "Cursor":
-        if self.sharing.database == "mysql":  # another session's statement would cut a streamed result short
-            args, options = (), {}
-        return Cursor(self, args, options)
+        return Cursor(self, args, options, None)
 
-    def run(self, kind: Kind, sql: str, statement: Callable[[], Any]) -> Any:
+    def run(self, kind: Kind, sql: str, statement: Callable[[], Any] = tuple) -> None:
+        """Without `statement`, the session only counts as having run one."""
         sharing, party = self.sharing, self.party
-        sharing.turns.take()
+        turns = sharing.turns
+        turns.take()
         try:
-            if kind is Kind.ROLLBACK_TO:  # never refused, which would hide the error that led to it
-                return self._control(kind, sql)
-            sharing.require_usable()
-            if party.failed or party.lost:
-                self._refuse()
-            if kind is Kind.END or (
-                sharing.database == "mysql" and kind is Kind.WRITE and commits_implicitly(sql)
-            ):
+            if kind is not ROLLBACK_TO:  # never refused, which would hide the error that led to it
+                sharing.require_usable()
+                if party.failed or party.lost:
+                    self._refuse()
+            if kind > WRITE:
+                self._control(kind, sql)
+                return
+            if sharing.database == "mysql" and kind is WRITE and commits_implicitly(sql):
                 sharing.spoil(ended_early())
-            if kind > Kind.WRITE:
-                return self._control(kind, sql)
             sharing.prepare(party, kind, sql)
             try:
-                return self.checkout.watched(statement)
+                self.checkout.watched(statement) if sharing.database == "sqlite" else statement()
             except BaseException as error:
                 with suppress(Exception):
                     sharing.recover(party, error)
@@ -104,7 +110,7 @@ class Lease:
                         self.rollback()
                 raise
         finally:
-            sharing.turns.leave()
+            turns.leave()
 
     def _refuse(self) -> None:
         if self.party.lost:
@@ -114,6 +120,8 @@ class Lease:
         )
 
     def _control(self, kind: Kind, sql: str) -> None:
+        if kind is Kind.END:
+            self.sharing.spoil(ended_early())
         if kind is Kind.BEGIN:
             self._begun = True
             return
@@ -160,7 +168,7 @@ class Lease:
         sharing, party = self.sharing, self.party
         party.marks.clear()
         self._begun = party.failed = party.lost = party.changed = party.unlocked = False
-        if not sharing.over and sharing.journal.pending(party) is not Kind.READ:
+        if not sharing.over and sharing.journal.pending(party) is not READ:
             sharing.turns.take()
             try:
                 sharing.undo(party)
@@ -192,34 +200,40 @@ class Cursor:
     _args: tuple[Any, ...]
     _options: dict[str, Any]
     _real: Any
-    _afterwards: Callable[[], Any] | None = None  # makes a cursor once the protected transaction has ended
+    _roaming: Any  # gives another connection once the protected transaction has ended
 
-    def __init__(self, lease: Lease, args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        vars(self).update(_lease=lease, _args=args, _options=options, _real=None)
+    def __init__(self, lease: Lease, args: tuple[Any, ...], options: dict[str, Any], roaming: Any) -> None:
+        vars(self).update(_lease=lease, _args=args, _options=options, _roaming=roaming, _real=None)
 
     def _opened(self) -> Any:
-        if self._real is None:
-            vars(self)["_real"] = self._lease.checkout.dbapi.cursor(*self._args, **self._options)
-        return self._real
+        if (real := self._real) is None:
+            lease = self._lease
+            if lease.sharing.database == "mysql":  # another session would cut a streamed result short
+                real = lease.checkout.dbapi.cursor()
+            else:
+                real = lease.checkout.dbapi.cursor(*self._args, **self._options)
+            vars(self)["_real"] = real
+        return real
 
     def _send(self, method: str, sql: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Self:
         lease = self._lease
         text = sql if isinstance(sql, str) else sql.decode("latin-1") if isinstance(sql, bytes) else "?"
         kind = kind_of(text)
-        if kind is Kind.CALL and lease.sharing.database == "sqlite":  # its functions cannot write
-            kind = Kind.READ
+        if kind is CALL and lease.sharing.database == "sqlite":  # its functions cannot write
+            kind = READ
         try:
             lease.run(kind, text, lambda: getattr(self._opened(), method)(sql, *args, **options))
         except Over:
             # Follow-up work that meets the commit waits for it, and goes on by itself if it succeeded.
-            if not (self._afterwards and lease.can_move and lease.sharing.wait_for_end()):
+            if not (self._roaming and lease.can_move and lease.sharing.wait_for_end()):
                 raise
-            vars(self)["_real"] = self._afterwards()
+            vars(self)["_real"] = self._roaming.current().cursor(*self._args, **self._options)
             getattr(self._real, method)(sql, *args, **options)
             return self
-        if kind is Kind.CALL or (kind is Kind.WRITE and (self._real.rowcount or self._real.description)):
-            lease.party.changed = True
-        if lease.commits_each_statement:
+        party = lease.party
+        if not party.changed:
+            party.changed = kind is CALL or (kind is WRITE and bool(self.rowcount or self.description))
+        if lease.autocommit and lease.commits_each_statement:
             lease.commit()
         return self
 
@@ -253,7 +267,7 @@ class Cursor:
 
     def __getattr__(self, name: str) -> Any:
         if name in _CURSOR_WRITES:
-            self._lease.run(Kind.WRITE, "", lambda: None)
+            self._lease.run(WRITE, "")
             self._lease.party.changed = True
         return getattr(self._opened(), name)
 

@@ -22,10 +22,10 @@ class Roaming:
         return self._held
 
     def cursor(self, *args: Any, **options: Any) -> Any:
-        cursor = self.current().cursor(*args, **options)
-        if isinstance(cursor, Cursor):
-            vars(cursor)["_afterwards"] = lambda: self.current().cursor(*args, **options)
-        return cursor
+        held = self._held
+        if type(held) is Lease and held.sharing.over:
+            held = self.current()
+        return Cursor(held, args, options, self) if type(held) is Lease else held.cursor(*args, **options)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.current(), name)

@@ -49,11 +49,11 @@ def tie_event(sessions: Mapping[Session, Connection | None], sharing: Sharing, d
             (begun if explicit else reading).append(lease)
     if owners := changing or begun:
         for lease in owners:
-            lease.run(Kind.WRITE, "", lambda: None)
+            lease.run(Kind.WRITE, "")
     elif all(each.kind < Kind.CALL for each in journal.segments):
         # There is nothing yet that the event could announce, so it must be what a reader goes on to write.
         for lease in reading:
-            lease.run(Kind.LOCK, "", lambda: None)
+            lease.run(Kind.LOCK, "")
             journal.segments[-1].awaits_write = True
 
 

@@ -11,7 +11,7 @@ from onceward.core.ports import Fault, Link
 from onceward.core.runner import Operation, run_sync
 from onceward.core.transaction import Phase, Transaction, ended_early
 from onceward.db.drivers.sqlalchemy.journal import Journal, Party, interleaved
-from onceward.db.drivers.sqlalchemy.statements import Kind
+from onceward.db.drivers.sqlalchemy.statements import CALL, READ, WRITE, Kind
 from onceward.db.drivers.sqlalchemy.turns import TaskTurns, ThreadTurns
 
 POLL_S = 0.002
@@ -58,9 +58,10 @@ class Sharing:
     def writes_elsewhere(self) -> bool:
         """Whether another task or thread is between a write and its commit."""
         return any(
-            each.owner and each.kind is Kind.WRITE and self.turns.runs_elsewhere(each.owner.worker)
-            for each in self.journal.segments
-            if not (each.owner and each.owner.given)
+            not party.given
+            and self.journal.pending(party) is WRITE
+            and self.turns.runs_elsewhere(party.worker)
+            for party in self.journal.parties()
         )
 
     def spoil(self, error: SetupError) -> NoReturn:
@@ -68,11 +69,12 @@ class Sharing:
         raise error
 
     def require_usable(self) -> None:
-        if self.concluded or self.over or self.transaction.phase is not Phase.OPEN:
+        transaction = self.transaction
+        if self.concluded or self.over or transaction.phase is not Phase.OPEN:
             raise over()
         if self.error:
             raise SetupError(*self.error.args)
-        if self.transaction.fault or self.inner.broken():
+        if transaction.fault or self.inner.broken():
             raise Unavailable("The database ended the protected transaction. Retry under the same key.")
 
     def prepare(self, party: Party, kind: Kind, sql: str) -> None:
@@ -81,11 +83,11 @@ class Sharing:
         if journal.dead:
             self.drive(self.undo_dead())
         # On PostgreSQL a read that fails needs a savepoint to return to as well.
-        if kind is Kind.READ and self.database != "postgres":
+        if kind is READ and self.database != "postgres":
             return
         if journal.spare is None and not journal.on_top(party):
             self.drive(self._take_savepoint())
-        if kind is not Kind.READ:
+        if kind is not READ:
             party.worker = self.turns.worker()
             try:
                 journal.add(party, kind, sql)
@@ -172,13 +174,13 @@ class Sharing:
         if self.error:
             raise self.error
         journal = self.journal
-        for party in {each.owner for each in journal.segments if each.owner}:
+        for party in journal.parties():
             pending = journal.pending(party)
             if pending is Kind.WRITE and not (refused or party.given):
                 self.spoil(uncommitted())
             party.lost = pending is Kind.WRITE and not party.given
             party.unlocked = pending is Kind.LOCK
-            journal.end(party, keep=party.given or pending < Kind.CALL)
+            journal.end(party, keep=party.given or pending < CALL)
         if journal.dead:
             await self.undo_dead()
             self.require_usable()

@@ -6,9 +6,11 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from functools import lru_cache
+from typing import Any, TypeVar
 from weakref import ref
 
+import msgspec
 from sqlalchemy import Connection, Engine
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 from sqlalchemy.orm import Session
@@ -34,7 +36,7 @@ _FOLLOW_UP_GRACE_S = 1.0
 OLDER_SESSIONS: ContextVar[tuple[ref[Session], ...]] = ContextVar("onceward_older_sessions", default=())
 
 
-class _Use(NamedTuple):
+class _Use(msgspec.Struct):
     thread: int
     worker: object
     objects: object  # the session's identity map, which closing it replaces
@@ -47,6 +49,11 @@ class _Loan:
         self.savepoint, self.block = savepoint, block
         self.connection: Any = None
         self.party = Party(given=True)
+
+
+@lru_cache(64)
+def _with_savepoint(mode: Mode, isolation: Any) -> Mode:
+    return mode._replace(isolation=isolation, savepoint=True)
 
 
 class EngineLink(Link):
@@ -68,7 +75,7 @@ class EngineLink(Link):
     def _mode(self, mode: Mode) -> Mode:
         self.isolation = mode.isolation or self._default_isolation
         self._inner.on_lost = self.on_lost
-        return mode._replace(isolation=self.isolation, savepoint=True)
+        return _with_savepoint(mode, self.isolation)
 
     async def begin(self, mode: Mode) -> None:
         self._spare = None
@@ -199,21 +206,30 @@ class EngineLink(Link):
         sharing.committing = not refused
         if sharing.concluded:
             return
-        deadline_s = time.monotonic() + _FOLLOW_UP_GRACE_S
         await sharing.turns.wait()
-        while not refused and self._follow_up_is_writing(sharing) and time.monotonic() < deadline_s:
-            sharing.turns.leave()
-            await sharing.turns.sleep(POLL_S)
-            await sharing.turns.wait()
+        unfinished = not refused and (sharing.journal.parties() or self._any_unsent_changes())
+        if unfinished:
+            await self._await_follow_up(sharing)
         try:
-            if any(loan.party.failed for loan in self._loans):
-                sharing.spoil(swallowed_error())
-            if not refused and any(map(self._has_unsent_changes, (*self.sessions, *self._older))):
+            for loan in self._loans:
+                if loan.party.failed:
+                    sharing.spoil(swallowed_error())
+            if unfinished and self._any_unsent_changes():
                 sharing.spoil(uncommitted())
             await sharing.conclude(refused=refused)
             sharing.concluded = True
         finally:
             sharing.turns.leave()
+
+    async def _await_follow_up(self, sharing: Sharing) -> None:
+        deadline_s = time.monotonic() + _FOLLOW_UP_GRACE_S
+        while self._follow_up_is_writing(sharing) and time.monotonic() < deadline_s:
+            sharing.turns.leave()
+            await sharing.turns.sleep(POLL_S)
+            await sharing.turns.wait()
+
+    def _any_unsent_changes(self) -> bool:
+        return any(map(self._has_unsent_changes, (*self.sessions, *self._older)))
 
     def _follow_up_is_writing(self, sharing: Sharing) -> bool:
         """A task or thread that the work started, and did not wait for, may be about to commit."""

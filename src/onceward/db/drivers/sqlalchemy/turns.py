@@ -6,24 +6,16 @@ import time
 
 from sqlalchemy.util import await_only
 
-from onceward.core.runner import run_sync
-
 
 class ThreadTurns:
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
+    worker = staticmethod(threading.get_ident)
 
-    def take(self) -> None:
-        self._lock.acquire()
+    def __init__(self) -> None:
+        lock = threading.RLock()
+        self.take, self.leave = lock.acquire, lock.release
 
     async def wait(self) -> None:
-        self._lock.acquire()
-
-    def leave(self) -> None:
-        self._lock.release()
-
-    def worker(self) -> object:
-        return threading.get_ident()
+        self.take()
 
     def runs_elsewhere(self, worker: object) -> bool:
         return worker != threading.get_ident()
@@ -33,32 +25,46 @@ class ThreadTurns:
 
 
 class TaskTurns:
-    """A lock that a task may take again. `take` is for SQLAlchemy's greenlets."""
+    """A fair lock that a task may take again, and that is nearly always free. `take` is for greenlets."""
 
     def __init__(self) -> None:
-        self._lock = asyncio.Lock()
         self._holder: object = None
-        self._depth = self._waiting = 0
+        self._depth = 0
+        self._waiting: list[tuple[object, asyncio.Future[None]]] = []
 
     def take(self) -> None:
-        (await_only if self._depth or self._waiting else run_sync)(self.wait())
+        if not self._try():
+            await_only(self._queue_up())
 
     async def wait(self) -> None:
+        if not self._try():
+            await self._queue_up()
+
+    def _try(self) -> bool:
         task = asyncio.current_task()
-        if self._holder is not task:
-            self._waiting += 1
-            try:
-                await self._lock.acquire()
-            finally:
-                self._waiting -= 1
-            self._holder = task
+        if self._depth and self._holder is not task:
+            return False
+        self._holder = task
         self._depth += 1
+        return True
+
+    async def _queue_up(self) -> None:
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting.append((asyncio.current_task(), turn))
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():  # the turn had just come
+                self.leave()
+            raise
 
     def leave(self) -> None:
         self._depth -= 1
-        if not self._depth:
-            self._holder = None
-            self._lock.release()
+        while self._waiting and not self._depth:
+            task, turn = self._waiting.pop(0)
+            if not turn.cancelled():
+                self._holder, self._depth = task, 1
+                turn.set_result(None)
 
     def worker(self) -> object:
         return asyncio._get_running_loop() and asyncio.current_task()  # a thread may use a second engine
