@@ -61,7 +61,7 @@ def typed(value):
         (datetime(2030, 1, 2, tzinfo=UTC), '{"$datetime":"2030-01-02T00:00:00+00:00"}'),
         (timedelta(microseconds=-1), '{"$timedelta":[-1,86399,999999]}'),
     ],
-    ids=ascii,
+    ids=lambda value: "set" if type(value) is set else ascii(value),  # each worker has its own order
 )
 def test_golden(value, stored):
     assert encode(value) == stored.encode()
