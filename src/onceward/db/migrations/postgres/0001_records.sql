@@ -59,6 +59,11 @@ CREATE FUNCTION onceward_begin_v1(claim_timeout_ms bigint, lock_timeout_ms bigin
         set_config('onceward.claim', 'begun', true))
 $$;
 
+-- The advisory lock that holds a scope, operation and key.
+CREATE FUNCTION onceward_lock_id_v1(text, text, text) RETURNS bigint LANGUAGE sql STABLE AS $$
+    SELECT hashtextextended($1 || E'\n' || $2 || E'\n' || $3, 'onceward_records'::regclass::oid::bigint)
+$$;
+
 -- Tries for the lock of a scope, operation and key. Gives 'free' or 'recorded' if it is now held, and
 -- otherwise 'busy'. Given the two timeouts, it readies the transaction first.
 CREATE FUNCTION onceward_hold_v1(text, text, text, bigint, bigint) RETURNS text LANGUAGE plpgsql
@@ -67,8 +72,7 @@ SET enable_seqscan = off AS $$
 DECLARE
     ignored text := CASE WHEN $4 IS NOT NULL THEN onceward_begin_v1($4, $5) END;
 BEGIN
-    IF NOT pg_try_advisory_xact_lock(hashtextextended(
-        $1 || E'\n' || $2 || E'\n' || $3, 'onceward_records'::regclass::oid::bigint)) THEN
+    IF NOT pg_try_advisory_xact_lock(onceward_lock_id_v1($1, $2, $3)) THEN
         RETURN 'busy';
     END IF;
     -- A later statement than the lock, so that its snapshot shows what the last holder committed.
@@ -81,7 +85,7 @@ END $$;
 CREATE FUNCTION onceward_evict_v1(text, text, text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     records oid := 'onceward_records'::regclass;
-    lock_id bigint := hashtextextended($1 || E'\n' || $2 || E'\n' || $3, records::bigint);
+    lock_id bigint := onceward_lock_id_v1($1, $2, $3);
     ended bigint;
 BEGIN
     -- A commit that waits for the standby is not the worker's silence.
@@ -104,38 +108,45 @@ CREATE FUNCTION onceward_claim_v1(
 ) RETURNS TABLE (
     item integer, state text, fingerprint bytea, result bytea,
     completed_at_ms bigint, expires_at_ms bigint, unconfirmed boolean
-) LANGUAGE plpgsql SET enable_seqscan = off AS $$
+) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    asked boolean := false;
+    ignored text := onceward_begin_v1(claim_timeout_ms, lock_timeout_ms);
     now_ms bigint := date_part('epoch', statement_timestamp()) * 1000;
-    verdict text := onceward_begin_v1(claim_timeout_ms, lock_timeout_ms);
+    asked boolean := false;
+    held boolean[];
+    i integer;
 BEGIN
-    FOR i IN 1 .. cardinality(keys) LOOP
-        verdict := onceward_hold_v1(scopes[i], operations[i], keys[i], NULL, NULL);
-        CONTINUE WHEN verdict = 'free';
-        SELECT r.state, r.fingerprint, r.result, r.completed_at_ms, r.expires_at_ms
-        INTO state, fingerprint, result, completed_at_ms, expires_at_ms
-        FROM onceward_records r
-        WHERE r.scope = scopes[i] AND r.operation = operations[i]
-            AND r.idempotency_key = keys[i];
+    held := ARRAY(
+        SELECT pg_try_advisory_xact_lock(onceward_lock_id_v1(w.scope, w.operation, w.key))
+        FROM (SELECT unnest(scopes), unnest(operations), unnest(keys)) w (scope, operation, key));
+    -- A later statement than the locks, so that its snapshot shows what the last holders committed.
+    FOR i, state, fingerprint, result, completed_at_ms, expires_at_ms IN
+        SELECT w.n, r.*
+        FROM (SELECT unnest(scopes), unnest(operations), unnest(keys), generate_subscripts(keys, 1))
+            w (scope, operation, key, n)
+        LEFT JOIN LATERAL (
+            SELECT r.state, r.fingerprint, r.result, r.completed_at_ms, r.expires_at_ms FROM onceward_records r
+            WHERE r.scope = w.scope AND r.operation = w.operation AND r.idempotency_key = w.key LIMIT 1) r ON true
+        WHERE r.state IS NOT NULL OR NOT held[w.n]
+    LOOP
         IF expires_at_ms <= now_ms THEN
-            IF verdict <> 'busy' THEN
+            IF held[i] THEN
                 DELETE FROM onceward_records r
                 WHERE r.scope = scopes[i] AND r.operation = operations[i]
                     AND r.idempotency_key = keys[i] AND r.expires_at_ms <= now_ms;
+                CONTINUE;
             END IF;
             state := NULL;
         END IF;
-        IF state IS NULL AND verdict = 'busy' AND NOT asked THEN
+        IF state IS NULL AND NOT asked THEN
             asked := true;  -- once for a batch, since it reads every lock
             PERFORM onceward_evict_v1(scopes[i], operations[i], keys[i]);
         END IF;
-        IF state IS NOT NULL OR verdict = 'busy' THEN
-            item := i - 1;
-            unconfirmed := state IS NOT NULL
-                AND (current_setting('synchronous_standby_names') <> '' OR pg_is_in_recovery());
-            RETURN NEXT;
-        END IF;
+        item := i - 1;
+        unconfirmed := state IS NOT NULL
+            AND (current_setting('synchronous_standby_names') <> '' OR pg_is_in_recovery());
+        RETURN NEXT;
     END LOOP;
 END $$;
 

@@ -30,9 +30,9 @@ WHERE current_setting('onceward.claim', true) <> '' OR onceward_require_claim_v1
 INSERT INTO onceward_records
     (scope, operation, idempotency_key, state, fingerprint, result, completed_at_ms, expires_at_ms)
 SELECT scope, operation, key, 'completed', fingerprint, result, {now_ms}, {now_ms} + retention_ms
-FROM unnest(
-    CAST(:scope AS text[]), CAST(:operation AS text[]), CAST(:key AS text[]),
-    CAST(:fingerprint AS bytea[]), CAST(:result AS bytea[]), CAST(:retention_ms AS bigint[])
+FROM (
+    SELECT unnest(CAST(:scope AS text[])), unnest(CAST(:operation AS text[])), unnest(CAST(:key AS text[])),
+        unnest(CAST(:fingerprint AS bytea[])), unnest(CAST(:result AS bytea[])), unnest(CAST(:retention_ms AS bigint[]))
 ) AS new (scope, operation, key, fingerprint, result, retention_ms)
 WHERE (SELECT onceward_require_claim_v1());
 
