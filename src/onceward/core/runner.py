@@ -10,14 +10,14 @@ import functools
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext, suppress
 from inspect import isawaitable, iscoroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
 from onceward.core.deadlines import Deadlines, Timeout
 from onceward.core.errors import SetupError
+from onceward.core.threads import Threads
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -96,6 +96,11 @@ class Runner(ABC):
         """Finish `operation` even if the caller is cancelled."""
         return operation
 
+    def wake(self, signals: Sequence[Signal], at_once: int) -> None:
+        """Set them all. On an event loop, other work gets a turn after each `at_once` of them."""
+        for signal in signals:
+            signal.set()
+
 
 class _ThreadSignal:
     def __init__(self) -> None:
@@ -171,6 +176,11 @@ class AsyncRunner(Runner):
     def shield(self, operation: Operation[T]) -> Awaitable[T]:
         return asyncio.shield(self._hold(asyncio.create_task(operation)))
 
+    def wake(self, signals: Sequence[Signal], at_once: int) -> None:
+        super().wake(signals[:at_once], at_once)
+        if rest := signals[at_once:]:
+            asyncio.get_running_loop().call_soon(self.wake, rest, at_once)
+
     def _hold(self, task: asyncio.Task[T]) -> asyncio.Task[T]:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -185,28 +195,39 @@ class ThreadedRunner(AsyncRunner):
 
     def __init__(self, threads: int) -> None:
         super().__init__()
-        self._threads = ThreadPoolExecutor(threads, thread_name_prefix="onceward")
+        self._threads = Threads(threads)
 
     async def io(self, operation: Operation[T]) -> T:
-        loop = asyncio.get_running_loop()
+        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
         woken = loop.create_future()
+        values: list[T] = []
+        errors: list[BaseException] = []
 
         def wake() -> None:
             if not woken.done():
                 woken.set_result(None)
 
-        running = self._threads.submit(contextvars.copy_context().run, run_sync, operation)
-        running.add_done_callback(lambda _: loop.call_soon_threadsafe(wake))
+        def job() -> None:
+            try:
+                values.append(context.run(run_sync, operation))
+            except BaseException as error:
+                errors.append(error)
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(wake)
+
+        self._threads.run(job)
         cancelled = None
         # A thread cannot be interrupted, and nothing else may use its connection until it is done.
-        while not running.done():
+        while not (values or errors):
             try:
                 await woken
             except asyncio.CancelledError as error:
                 cancelled, woken = error, loop.create_future()
         if cancelled:
-            raise cancelled from running.exception()
-        return running.result()
+            raise cancelled from (errors.pop() if errors else None)
+        if errors:
+            raise errors.pop()
+        return values[0]
 
     def limit(self, seconds: float) -> AbstractContextManager[object]:
         return _NO_LIMIT
