@@ -29,6 +29,7 @@ from onceward.core.store import Store
 from onceward.core.transaction import current
 
 _SHARED = "\nshared"  # the name of a lane and of its line for a connection, which no scope can have
+_HELPINGS = 16  # in which the callers of one batch are woken
 
 
 class _Waiter:
@@ -41,7 +42,6 @@ class _Waiter:
 
     def settle(self, result: Result | None) -> None:
         self.result, self.taken, self.settled = result, True, True
-        self.signal.set()
 
 
 class Gatherer:
@@ -63,7 +63,8 @@ class Gatherer:
 
     async def submit(self, item: Item) -> Outcome[Any]:
         deadline_s = time.monotonic() + self._timeout_s
-        scope, entry = check_name("scope", item.scope), (item, claim_for(self._store, item))
+        claim = claim_for(self._store, item)
+        scope, entry = claim.scope if claim else check_name("scope", item.scope), (item, claim)
         nested = current(self._store.driver.source) is not None
         waiter = _Waiter(scope, entry, self._runner.signal())
         try:
@@ -81,6 +82,7 @@ class Gatherer:
         with self._lock:
             if refused := self._waiting.push(waiter.scope, waiter):
                 refused.settle(overloaded())
+                refused.signal.set()
                 self._store.counts["overloads"] += 1
         self._start_lane_of(waiter.scope)
         gathered = self._store.flights.gathered
@@ -127,6 +129,9 @@ class Gatherer:
             while waiters := self._take(lane):
                 for waiter, result in zip(waiters, await self._run(waiters, lane), strict=True):
                     waiter.settle(result)
+                # All at once, their answers would keep the next batch from its database, and then leave
+                # the loop idle while that batch writes.
+                self._runner.wake([waiter.signal for waiter in waiters], len(waiters) // _HELPINGS + 1)
         except BaseException:
             self._running.discard(lane)
             raise
