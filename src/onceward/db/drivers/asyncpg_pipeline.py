@@ -16,12 +16,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from onceward.core.ports import Params, Statement
-from onceward.db.drivers.binary import INT32, encoders, sized
+from onceward.db.drivers.binary import INT32, encode, sized
 from onceward.db.statements import numbered
 
 PIPELINES: WeakKeyDictionary[Any, "Pipeline"] = WeakKeyDictionary()  # by connection
 
-_ENCODERS = encoders("utf-8")  # asyncpg allows no other
 _MORE = getattr(socket, "MSG_MORE", 0)
 _WRITE_WILL_TELL = suppress(OSError)
 
@@ -34,19 +33,18 @@ _EXECUTE = _message(b"E", b"\0" + INT32(0))
 
 
 @lru_cache(32)
-def _describe(sql: str) -> tuple[bytes, bytes, tuple[str, ...]]:
-    """The messages that prepare it, the start of one that binds it, and its parameters in order."""
+def _describe(sql: str) -> tuple[bytes, bytes]:
+    """The messages that prepare it, and the start of one that binds it."""
     text, parameters = numbered(sql)
     name = f"onceward_{text.split()[0]}_{hashlib.sha256(text.encode()).hexdigest()[:16]}".encode()
     # Closing first is harmless, and a failed round trip leaves it unknown whether the name is taken.
     prepare = _message(b"C", b"S%b\0" % name) + _message(b"P", b"%b\0%b\0\0\0" % (name, text.encode()))
-    return prepare, b"\0%b\0" % name + struct.pack("!hhh", 1, 1, len(parameters)), parameters
+    return prepare, b"\0%b\0" % name + struct.pack("!hhh", 1, 1, len(parameters))
 
 
 def _bound(sql: str, params: Params) -> bytes:
-    _, head, names = _describe(sql)
-    values = [_ENCODERS[type(value)](value) for value in map(params.__getitem__, names)]
-    return _message(b"B", b"%b%b\0\0" % (head, sized(values))) + _EXECUTE
+    values = sized(encode(sql, params, "utf-8"))  # asyncpg allows no other
+    return _message(b"B", b"%b%b\0\0" % (_describe(sql)[1], values)) + _EXECUTE
 
 
 @lru_cache(32)

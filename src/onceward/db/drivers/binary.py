@@ -9,13 +9,16 @@ from functools import cache
 from operator import methodcaller
 from typing import Any
 
+from onceward.core.ports import Params
+from onceward.db.statements import numbered
+
 INT32 = struct.Struct("!i").pack
 _ARRAY_HEAD = struct.Struct("!5i").pack
 _OIDS = {bytes: 17, int: 20, str: 25}
 
 
 @cache
-def encoders(encoding: str) -> dict[type, Callable[[Any], Any]]:
+def _encoders(encoding: str) -> dict[type, Callable[[Any], Any]]:
     """By the exact type of a value."""
 
     def array(values: list[Any]) -> bytes:
@@ -31,6 +34,12 @@ def encoders(encoding: str) -> dict[type, Callable[[Any], Any]]:
         type(None): lambda _: None,
     }
     return by_type
+
+
+def encode(sql: str, params: Params, encoding: str) -> list[Any]:
+    """In the order of the statement's `numbered` parameters. NULL stays None."""
+    by_type = _encoders(encoding)
+    return [by_type[type(value)](value) for value in map(params.__getitem__, numbered(sql)[1])]
 
 
 def sized(values: list[bytes]) -> bytes:

@@ -11,7 +11,7 @@ from psycopg.pq import ExecStatus
 from psycopg.waiting import Wait
 
 from onceward.core.ports import Statement
-from onceward.db.drivers.binary import encoders
+from onceward.db.drivers.binary import encode
 from onceward.db.statements import numbered
 
 _UNKNOWN_STATEMENT = "26000"
@@ -60,38 +60,36 @@ async def run(raw: Any, statements: Sequence[Statement]) -> list[Any]:
 def _converse(
     libpq: Any, statements: Sequence[Statement], names: dict[str, bytes] | None
 ) -> Generator[Any, Any, list[Any]]:
-    by_type = encoders(libpq._encoding)
-    preparing: dict[int, tuple[str, bytes]] = {}  # by the position of its result
+    expected: list[tuple[str, bytes] | None] = []  # for each result, what it prepares
     libpq.enter_pipeline_mode()
-    for position, (sql, params) in enumerate(statements):
-        text, parameters = numbered(sql)
-        values = params and [by_type[type(value)](value) for value in map(params.__getitem__, parameters)]
-        binary = [1] * len(values)
+    for sql, params in statements:
+        values = encode(sql, params, libpq._encoding) if params else None
+        binary = values and [1] * len(values)
         if names is None:
-            libpq.send_query_params(text.encode(), values or None, None, binary)
-            continue
-        if (name := names.get(sql)) is None:
-            name = f"onceward_{text.split()[0]}_{next(_SERIALS)}".encode()
-            preparing[position + len(preparing)] = sql, name
-            libpq.send_prepare(name, text.encode())
-        libpq.send_query_prepared(name, values or None, binary)
+            libpq.send_query_params(numbered(sql)[0].encode(), values, None, binary)
+        elif sql in names:
+            libpq.send_query_prepared(names[sql], values, binary)
+        else:
+            name = f"onceward_{sql.split()[0]}_{next(_SERIALS)}".encode()
+            libpq.send_prepare(name, numbered(sql)[0].encode())
+            libpq.send_query_prepared(name, values, binary)
+            expected.append((sql, name))
+        expected.append(None)
     libpq.pipeline_sync()
     yield from generators.send(libpq)
 
     # Not psycopg's fetch_many, which gives up the GIL four times for each result.
     results = []
-    for _ in range(len(statements) + len(preparing) + 1):
+    for prepared in (*expected, None):  # the last is the sync's
         while libpq.is_busy():
             if (yield _READABLE):
                 libpq.consume_input()
         if (result := libpq.get_result()) is None:
             raise errors.OperationalError("The connection was lost.")
-        results.append(result)
         libpq.get_result()  # the None that follows each, for which it never waits
+        if prepared and names is not None and result.status == _OK:
+            names[prepared[0]] = prepared[1]
+        else:
+            results.append(result)
     libpq.exit_pipeline_mode()
-
-    for position in reversed(preparing):
-        if names is not None and results[position].status == _OK:
-            sql, names[sql] = preparing[position]
-            del results[position]
     return results[:-1]

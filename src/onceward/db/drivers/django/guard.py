@@ -42,11 +42,13 @@ def _guard(execute: Callable[..., Any], sql: Any, params: Any, many: bool, conte
         return execute(sql, params, many, context)
     ends = kind is Kind.CONTROL or (wrapper.vendor == "mysql" and commits_implicitly(text))
     _require_usable(transaction, link, ends)
+    # Unprotected, the view could catch an error here and carry on.
+    in_autocommit = link.mimics_autocommit and link.outside_blocks() and not transaction.blocks
     # atomic() has already left its block when it rolls back to its savepoint.
-    if _in_autocommit(transaction, link) and link.failed() and verb_of(text) != "ROLLBACK":
+    if in_autocommit and link.failed() and verb_of(text) != "ROLLBACK":
         run_sync(link.recover())
     link.forgivable = False
-    stands_alone = kind is Kind.WRITE and _in_autocommit(transaction, link)
+    stands_alone = in_autocommit and kind is Kind.WRITE
     if stands_alone:
         link.mark_statement()
     elif link.marked and verb_of(text) in ("SAVEPOINT", "RELEASE", "ROLLBACK"):
@@ -68,16 +70,12 @@ def _guard(execute: Callable[..., Any], sql: Any, params: Any, many: bool, conte
 def _require_usable(transaction: Transaction, link: DjangoLink, ends: bool) -> None:
     transaction.require_open()
     # The server may have ended the transaction, and the next statement would then commit by itself.
-    if transaction.fault is Fault.CONFLICT or link.broken():
+    over = not link.in_transaction()
+    if (over and link.broken()) or transaction.fault is Fault.CONFLICT:
         raise OperationalError("The transaction was lost, or conflicted with another.")
-    if ends or not link.in_transaction():
+    if ends or over:
         link.refusal = ended_early()
         raise link.refusal
-
-
-def _in_autocommit(transaction: Transaction, link: DjangoLink) -> bool:
-    """Unprotected, the view could catch an error here and carry on."""
-    return link.mimics_autocommit and link.outside_blocks() and not transaction.blocks
 
 
 def _apart(alias: str, own: str) -> SetupError:
