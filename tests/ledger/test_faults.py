@@ -72,7 +72,8 @@ def test_a_transfer_that_the_database_rejects_fails_alone(postgres_url, serve, t
     client = tenant(postgres_url, server.url, A=500, B=0)
     sql(
         postgres_url,
-        "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE check_violation; END'; "
+        "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS "
+        "$$BEGIN RAISE check_violation USING DETAIL = 'private-row'; END$$; "
         "CREATE CONSTRAINT TRIGGER unlucky AFTER INSERT ON ledger_transfers INITIALLY DEFERRED "
         "FOR EACH ROW WHEN (NEW.amount = 13) EXECUTE FUNCTION refuse()",
     )
@@ -80,7 +81,7 @@ def test_a_transfer_that_the_database_rejects_fails_alone(postgres_url, serve, t
     problem(answers.pop(12), 500, "internal")
     assert {each.status_code for each in answers} == {201}
     assert client.balances()["B"] == 300 - 13
-    assert "A request failed" in server.output
+    assert "A request failed: CheckViolationError, 23514" in server.output
     assert client.api_key not in server.output and "private-" not in server.output
 
     sql(postgres_url, "DROP TRIGGER unlucky ON ledger_transfers")

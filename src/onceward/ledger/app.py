@@ -7,6 +7,7 @@ from urllib.parse import unquote_to_bytes
 
 from onceward import Answer, OncewardError, OutcomeUnknown, Unavailable
 from onceward.ledger.answers import with_headers
+from onceward.ledger.failures import log_failure
 from onceward.ledger.problems import MethodNotAllowed, NotFound, RequestTimeout, Unauthorized
 from onceward.ledger.request import ClientGone, Message, Receive, Request, Send
 from onceward.ledger.routes import ROUTES, Route
@@ -93,7 +94,7 @@ class App:
 
     def _problem(self, error: Exception) -> Answer:
         if not isinstance(error, OncewardError) or error.status == 500:
-            log.error("A request failed.", exc_info=error)
+            log_failure("A request failed", error)
             error = OncewardError("The server failed, and has logged why. Retry under the same key.")
         elif error.status == 503 and time.monotonic() >= self._quiet_until_s:
             self._quiet_until_s = time.monotonic() + _OUTAGE_LOG_INTERVAL_S

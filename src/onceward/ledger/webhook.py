@@ -1,7 +1,6 @@
 """Tells a receiver of each transfer, through an event that commits with it."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -11,9 +10,9 @@ import msgspec
 from onceward import Answer, AsyncOnceward, AsyncRelay, Event, Item, OncewardError, SetupError
 from onceward.hops.webhook import AsyncWebhook, new_secret
 from onceward.ledger.database import Sql
+from onceward.ledger.failures import log_failure
 from onceward.ledger.transfers import post_batch
 
-log = logging.getLogger("onceward")
 
 # Not the default one, so that another application's events in this database never go to the webhook.
 DESTINATION = "ledger-webhook"
@@ -77,6 +76,6 @@ async def _keep_running(relay: AsyncRelay) -> None:
     while True:
         try:
             return await relay.run()
-        except Exception:
-            log.exception("The webhook's relay failed, and will start again.")
+        except Exception as error:
+            log_failure("The webhook's relay failed, and will start again", error)
         await asyncio.sleep(_RESTART_PAUSE_S)
