@@ -5,7 +5,7 @@ import httpx
 import pytest
 import requests
 
-from onceward.client import AsyncRetryTransport, RetryTransport
+from onceward.client import AsyncRetryTransport, RetryTransport, retry
 from onceward.client.requests import RetryAdapter
 from tests.client.scripted import ScriptedServer
 
@@ -128,3 +128,15 @@ def connect(request, server):
 @pytest.fixture
 def client(connect):
     return connect()
+
+
+@pytest.fixture
+def few_attempts(monkeypatch):
+    """No attempt starts after the first 0.5 s. Unlike a short deadline, this fails none that is slow."""
+
+    class Call(retry._Call):
+        def __init__(self, retrier, *arguments):
+            super().__init__(retrier, *arguments)
+            self._reserve_s = retrier.deadline_s - 0.5
+
+    monkeypatch.setattr(retry, "_Call", Call)

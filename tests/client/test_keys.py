@@ -87,9 +87,8 @@ def test_the_key_survives_a_detour(client, server, other):
 
 
 @pytest.mark.parametrize("failure", [lose, 401, 503], ids=["hang-up", "401", "503"])
-def test_a_failure_after_see_other_does_not_pass_for_a_failed_payment(connect, server, failure):
+def test_a_failure_after_see_other_does_not_pass_for_a_failed_payment(client, server, failure, few_attempts):
     server.script(redirect(303, "/receipt"), failure)
-    client = connect(deadline=1)
     request = client.build("POST", server.url)
     with pytest.raises(OutcomeUnknown) as raised:
         client.send(request)

@@ -105,16 +105,15 @@ def test_refused_connections_are_retried(connect):
         assert len(late.seen) == 1
 
 
-def test_a_request_that_never_left_raises_the_librarys_error(connect):
+def test_a_request_that_never_left_raises_the_librarys_error(connect, few_attempts):
     with ScriptedServer(listening=False) as down:
-        client = connect(origins=[down.url], deadline=0.4)
+        client = connect(origins=[down.url])
         with pytest.raises(client.errors):
             client.post(down.url)
 
 
-def test_refused_connections_after_a_lost_answer_are_an_unknown_outcome(connect, server):
+def test_refused_connections_after_a_lost_answer_are_an_unknown_outcome(client, server, few_attempts):
     server.script(lambda server, connection: server.refuse())
-    client = connect(deadline=1)
     with pytest.raises(OutcomeUnknown) as raised:
         client.post(server.url)
     assert server.keys == [raised.value.key]
@@ -167,7 +166,7 @@ def test_the_deadline_bounds_an_attempt_without_a_timeout(connect, server, step)
     server.script(step)
     started = time.monotonic()
     with pytest.raises(OutcomeUnknown):
-        connect(deadline=0.5).post(server.url, timeout=None)
+        connect(deadline=1.5).post(server.url, timeout=None)
     assert time.monotonic() - started < 20
 
 
@@ -184,8 +183,7 @@ def test_safe_methods_are_retried_anywhere_without_a_key(client, server, other):
         assert target.keys == [None] * 3
 
 
-def test_safe_methods_never_have_an_unknown_outcome(connect, server):
-    client = connect(deadline=0.5)
+def test_safe_methods_never_have_an_unknown_outcome(client, server, few_attempts):
     server.script(answer(503, {"Retry-After": "60"}, b"later"))
     assert client.request("GET", server.url).content == b"later"
     server.script(lose)

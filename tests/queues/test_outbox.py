@@ -102,11 +102,11 @@ async def test_a_parked_event_is_visible_and_can_be_resent_under_its_id(outbox):
     assert [(event.id, event.attempt) for event in receiver.accepted] == [(parked, 2)]
 
 
-async def test_a_resend_that_the_receiver_may_take_for_new_needs_force(outbox):
+async def test_a_resend_that_the_receiver_may_take_for_new_needs_force(once, outbox):
     ids = await outbox.commit("bad", "good")
-    brief = {"receiver_retention": 0.2, "timeout": 0.15}
-    await outbox.drain(outbox.receiver(lambda event: event.data == "bad" and refuse_for_good(event)), **brief)
-    await asyncio.sleep(0.25)
+    receiver = outbox.receiver(lambda event: event.data == "bad" and refuse_for_good(event))
+    await outbox.drain(receiver, receiver_retention=3600)
+    await once.sql("UPDATE onceward_outbox SET safe_until_ms = safe_until_ms - 3601000")
     for id in ids:
         with pytest.raises(UnsafeResend):
             await outbox.resend(id)
