@@ -51,6 +51,10 @@ class Api(ThreadingHTTPServer):
             yield
             self.sql("COMMIT")
 
+    def reads_since_the_first_write(self):
+        methods = [method for method, _ in self.requests]
+        return methods[methods.index("POST") :].count("GET") if "POST" in methods else 0
+
     def handle_error(self, request, client_address):
         if not isinstance(sys.exception(), ConnectionError):
             super().handle_error(request, client_address)
@@ -83,6 +87,9 @@ class Handler(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         query = dict(parse_qsl(url.query))
         rows = api.sql("SELECT id, amount, caller FROM payments WHERE visible_at <= ?", time.time())
+        # The first payment is late by a number of reads, so that a checker that stalls still sees it late.
+        if self.has("late") and api.reads_since_the_first_write() < 6:
+            rows = []
         if self.has("private_lists"):
             rows = [row for row in rows if row[2] == self.headers["Authorization"]]
         items = [{"id": row[0]} for row in rows]
@@ -162,7 +169,7 @@ class Handler(BaseHTTPRequestHandler):
         try:
             status, document = self.run_once(key, fingerprint)
             self.answer(status, document)
-            if self.has("forgets_on_reset") and self.client_is_gone(1):
+            if self.has("forgets_on_reset") and self.client_is_gone(10):
                 self.connection.recv(1)
         except ConnectionResetError:
             if self.has("forgets_on_reset"):

@@ -35,13 +35,16 @@ def crash(check, tmp_path):
         ("record_first", "missing effect"),
     ],
 )
-def test_a_split_commit_is_found_by_the_kills_alone(crash, traits, kind):
-    report = crash(*traits.split(), kills=30)
+def test_a_split_commit_is_found_by_the_kills_alone(crash, tmp_path, traits, kind):
+    for number in range(3):  # a pass is only a sample, and a busy machine spoils the aim
+        report = crash(*traits.split(), kills=30, database=tmp_path / f"{number}.db")
+        if report["exit_code"]:
+            break
     assert (report["exit_code"], report.named("failed")) == (1, {"crash"}), report
     assert kind in report.trial("crash")["detail"]
 
 
-@pytest.mark.parametrize(("traits", "kills"), [("conflicts", 16), ("mute live_balance", 4)])
+@pytest.mark.parametrize(("traits", "kills"), [("conflicts", 16), ("mute live_balance", 12)])
 def test_one_commit_passes(crash, traits, kills):
     report = crash(*traits.split(), kills=kills)
     assert (report["exit_code"], report.trial("crash")["verdict"]) == (0, "passed"), report

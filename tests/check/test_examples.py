@@ -10,6 +10,7 @@ from wsgiref.simple_server import make_server
 
 import pytest
 
+from tests.check.slow import slow_down
 from tests.support.processes import gunicorn, uvicorn
 from tests.support.programs import ROOT
 
@@ -66,6 +67,7 @@ def test_the_example_passes(name, invoke, count_rows, tmp_path, monkeypatch):
     monkeypatch.setenv("DATABASE_URL", f"{scheme}:///{file}")
     with server:  # makes the tables
         pass
+    slow_down(file, api["table"])
     monkeypatch.chdir(ROOT)
     result = invoke(
         *(server.url + api["path"], "--json", "--settle", "1ms", "--kills", "4"),

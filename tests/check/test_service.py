@@ -8,6 +8,7 @@ import sys
 
 import httpx
 
+from tests.check.slow import slow_down
 from tests.support.processes import onceward_serve
 from tests.support.programs import ROOT
 
@@ -56,4 +57,5 @@ def test_the_service_passes_every_trial(check, sqlite_url):
             )
             assert (report["exit_code"], report.named("noted")) == (0, set()), report
 
+    slow_down(sqlite_url.removeprefix("sqlite:///"), "ledger_transfers")
     assert set(run_example(killed, service.port, environment).values()) == {"passed"}
