@@ -100,8 +100,9 @@ def test_counters_are_served_through_an_outage(postgres_url, proxy, serve, tenan
 
 
 def test_scrapes_do_not_each_ask_the_database(sqlite_url, serve, tenant):
-    server = serve("--db", sqlite_url, "--retention", "1ms")
+    server = serve("--db", sqlite_url)
     tenant(sqlite_url, server.url, A=500, B=200).transfer()
+    sql(sqlite_url, "UPDATE onceward_records SET expires_at_ms = 1")  # too late for the write's own purge
     wait_until(lambda: scrape(server)["purge_lag_seconds"] > 0)
     # The lag grows by the millisecond, so each reading gives another value.
     started_s = time.monotonic()

@@ -285,7 +285,8 @@ async def test_unfinished_work_outlives_its_retention(once, provider):
     assert (await once.purge(), await once.records()) == (0, ["k"])
     await run()
     await asyncio.sleep(0.02)
-    assert (await once.purge(), len(provider.charges)) == (1, 1)
+    await once.purge()  # unless the write's own purge came first
+    assert (await once.records(), len(provider.charges)) == ([], 1)
 
 
 async def test_starting_inside_a_transaction_is_an_error(once, database, provider):

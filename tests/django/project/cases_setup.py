@@ -1,5 +1,4 @@
 import io
-import time
 
 from django.conf import settings
 from django.contrib.auth.decorators import login_required
@@ -92,9 +91,10 @@ class Commands:
         assert self.send().content == first.content
 
     def test_purge_removes_only_expired_records(self):
-        for key, retention in [("kept", 1000), ("old", 0.5)]:
-            get_onceward().run(lambda conn: 1, scope="s", operation="o", key=key, retention=retention)
-        time.sleep(0.6)
+        for key in ("kept", "old"):
+            get_onceward().run(lambda conn: 1, scope="s", operation="o", key=key)
+        with connection.cursor() as cursor:
+            cursor.execute("UPDATE onceward_records SET expires_at_ms = 1 WHERE idempotency_key = 'old'")
         assert command("onceward_purge") == "Expired records removed: 1\n"
         assert get_onceward().look_up(scope="s", operation="o", key="kept")
 
