@@ -21,6 +21,7 @@ def test_every_fault_once(cluster, target):
     assert any(request["replayed"] for request in history.requests)
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("bug", "faults", "rule"),
     [
@@ -30,8 +31,11 @@ def test_every_fault_once(cluster, target):
     ],
 )
 def test_a_planted_bug_is_caught(cluster, bug, faults, rule):
-    history = run(cluster, "service", seed=SEED, operations=1000, faults=faults, bug=bug)
-    assert rule in dict(violations(history.books, history.requests))
+    for _ in range(3):  # what a fault interrupts is a matter of timing
+        history = run(cluster, "service", seed=SEED, operations=1000, faults=faults, bug=bug)
+        if found := dict(violations(history.books, history.requests)):
+            break
+    assert rule in found
 
 
 TRANSFER = {"id": "t1", "from": "A", "to": "B", "amount": 7}

@@ -11,11 +11,12 @@ from tests.support.postgres import query
 
 MAX_QUEUE = 2048
 EVERY_SITE = pytest.mark.parametrize("site", ["service", "middleware", "fastapi"], indirect=True)
-# About 200 transfers a second, on any machine.
+# About 100 transfers a second, so that a slow machine can still send ten times as many.
 SLOW_DOWN = """
-CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(0.004); RETURN NEW; END';
+CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(0.008); RETURN NEW; END';
 CREATE TRIGGER dawdle BEFORE INSERT ON ledger_transfers FOR EACH ROW EXECUTE FUNCTION dawdle();
 """
+SPEED_UP = "CREATE OR REPLACE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END'"
 
 
 async def served(site, account, times, padding=b""):
@@ -45,6 +46,7 @@ async def test_at_ten_times_its_capacity_the_excess_is_refused_and_another_tenan
         bobs = await served(site, "own", 3)
     finally:
         enough.set()
+        query(site.db, SPEED_UP)
         await crowd
     refused_s, served_s = (statistics.median(r.seconds for r in with_status(replies, s)) for s in (503, 201))
     assert refused_s < served_s  # a refusal does not first wait its turn
