@@ -13,7 +13,6 @@ from onceward.ledger.database import Sql
 from onceward.ledger.failures import log_failure
 from onceward.ledger.transfers import post_batch
 
-
 # Not the default one, so that another application's events in this database never go to the webhook.
 DESTINATION = "ledger-webhook"
 CONCURRENCY = 128
