@@ -101,6 +101,8 @@ class PsycopgLink(Link):
         return not held.ntuples
 
     async def hold(self, sql: str, params: Params) -> bool:
+        if self.connection._pipeline:  # the application's own, whose results must stay in their order
+            return await super().hold(sql, params)
         (held,) = await self._together((sql, params))
         return not held.ntuples
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from psycopg import errors, generators
 from psycopg._preparing import PrepareManager
-from psycopg.pq import ExecStatus
+from psycopg.pq import ExecStatus, TransactionStatus
 from psycopg.waiting import Wait
 
 from onceward.core.ports import Statement
@@ -17,6 +17,7 @@ from onceward.db.statements import numbered
 _UNKNOWN_STATEMENT = "26000"
 _SERIALS = count()  # after a failed round trip, it is unknown whether a name is taken
 _OK, _FAILED, _READABLE = int(ExecStatus.COMMAND_OK), int(ExecStatus.FATAL_ERROR), Wait.R
+_IDLE, _IN_ERROR = int(TransactionStatus.IDLE), int(TransactionStatus.INERROR)
 
 
 class _Prepared(PrepareManager):
@@ -42,7 +43,7 @@ def make_ready(raw: Any, *, prepares: bool) -> None:
 async def run(raw: Any, statements: Sequence[Statement]) -> list[Any]:
     """Gives libpq's result for each. After an error, which it raises, the server skips the rest."""
     try:
-        waiting = raw.wait(_converse(raw.pgconn, statements, raw._prepared.ours))
+        waiting = raw.wait(_converse(raw, statements))
         results: list[Any] = await waiting if type(waiting) is CoroutineType else waiting
     except BaseException:
         raw.pgconn.finish()  # in mid-conversation, nothing else can use it
@@ -53,13 +54,16 @@ async def run(raw: Any, statements: Sequence[Statement]) -> list[Any]:
             if error.sqlstate != _UNKNOWN_STATEMENT:
                 raise error
             raw._prepared.ours = None  # someone ran DISCARD ALL, and may do so again
+            if result is results[0] and raw.pgconn.transaction_status == _IDLE:  # nothing has run
+                return await run(raw, statements)
             raise errors.SerializationFailure("A prepared statement was dropped.")
     return results
 
 
-def _converse(
-    libpq: Any, statements: Sequence[Statement], names: dict[str, bytes] | None
-) -> Generator[Any, Any, list[Any]]:
+def _converse(raw: Any, statements: Sequence[Statement]) -> Generator[Any, Any, list[Any]]:
+    libpq, manager = raw.pgconn, raw._prepared
+    names = None if manager._to_flush else manager.ours  # psycopg may be about to drop them all
+    had_failed = libpq.transaction_status == _IN_ERROR
     expected: list[tuple[str, bytes] | None] = []  # for each result, what it prepares
     libpq.enter_pipeline_mode()
     for sql, params in statements:
@@ -92,4 +96,7 @@ def _converse(
         else:
             results.append(result)
     libpq.exit_pipeline_mode()
+    # Older psycopg counts on a rollback to forget statements that an error kept it from preparing.
+    if had_failed and libpq.transaction_status != _IN_ERROR and manager.clear():
+        yield from manager.maintain_gen(raw)
     return results[:-1]
