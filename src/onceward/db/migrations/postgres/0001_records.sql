@@ -132,9 +132,10 @@ BEGIN
     LOOP
         IF expires_at_ms <= now_ms THEN
             IF held[i] THEN
+                -- The addition keeps the planner from the expiry index, where it would read every expired row.
                 DELETE FROM onceward_records r
                 WHERE r.scope = scopes[i] AND r.operation = operations[i]
-                    AND r.idempotency_key = keys[i] AND r.expires_at_ms <= now_ms;
+                    AND r.idempotency_key = keys[i] AND r.expires_at_ms + 0 <= now_ms;
                 CONTINUE;
             END IF;
             state := NULL;
