@@ -1,4 +1,5 @@
 import asyncio
+import multiprocessing
 import threading
 
 import pytest
@@ -35,6 +36,25 @@ async def test_a_job_that_arrives_as_its_thread_retires_is_not_lost(monkeypatch)
         used = {await runner.io(job()) for _ in range(1000)}
     wait_until(lambda: not any(each.is_alive() for each in used), what="idle threads to end")
     assert await runner.io(job()) not in used
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_forked_process_starts_threads_of_its_own():
+    runner = ThreadedRunner(1)
+
+    async def job():
+        pass
+
+    def visit():
+        asyncio.run(runner.io(job()))
+
+    visit()
+    child = multiprocessing.get_context("fork").Process(target=visit)
+    child.start()
+    child.join(20)
+    child.kill()
+    child.join()
+    assert child.exitcode == 0
 
 
 async def test_a_cancelled_caller_waits_for_its_thread_and_errors_reach_the_caller():
