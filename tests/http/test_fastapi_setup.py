@@ -5,6 +5,7 @@ import functools
 from typing import Annotated
 
 import pytest
+from asgiref.compatibility import guarantee_single_callable
 from fastapi import APIRouter, Depends, FastAPI, Header
 from fastapi.openapi.models import OpenAPI
 from fastapi.openapi.utils import get_openapi
@@ -36,6 +37,14 @@ def assert_does_not_start(app, cause):
 def test_wrong_options_fail_at_once(shop, settings, cause):
     with pytest.raises(SetupError, match=cause):
         mounted(shop, **settings)
+
+
+def test_middleware_that_detects_the_asgi_version_can_be_added(shop):
+    app, idempotent = mounted(shop)
+    app.add_middleware(guarantee_single_callable)  # as OpenTelemetry's does
+    app.post("/")(idempotent(lambda: 1))
+    with TestClient(app) as client:
+        assert_fresh(client.post("/", headers=KEY), 200)
 
 
 def test_what_cannot_be_protected_fails_at_once(shop):

@@ -1,6 +1,6 @@
 """FastAPI: one `Idempotency` for the application, and its decorator under each route's own."""
 
-from collections.abc import Awaitable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Unpack
 
 from fastapi import FastAPI, Request, Response, routing
@@ -78,12 +78,13 @@ class _Mount:
         vars(app)["openapi"] = openapi
 
     def _middleware(self, app: App) -> App:
-        def start_first(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        # Other middleware takes anything but a coroutine function for an ASGI 2 application.
+        async def start_first(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] == "lifespan":
-                return checked_lifespan(app, self._start, scope, receive, send)
+                return await checked_lifespan(app, self._start, scope, receive, send)
             if not self._installed:  # the server, or a test client, ran no lifespan
                 self._install()
-            return app(scope, receive, send)
+            return await app(scope, receive, send)
 
         return start_first
 
