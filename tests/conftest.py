@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 from tests.support.mysql import MySQL
 from tests.support.pgbouncer import PgBouncer
@@ -40,6 +41,13 @@ def pytest_make_collect_report(collector):
 def _fail_skipped(report):
     report.outcome = "failed"
     report.longrepr = f"--fail-on-skip: {report.longrepr[2]}"
+
+
+def pytest_configure():
+    # Hypothesis also draws the literals of whichever of our modules are loaded, so a seeded test's inputs
+    # would depend on the tests that ran before it in the same worker.
+    assert providers._get_local_constants
+    providers._get_local_constants = providers.Constants
 
 
 def pytest_addoption(parser):

@@ -1,4 +1,5 @@
 import json
+from decimal import Decimal
 
 import pytest
 from hypothesis import given, settings
@@ -39,7 +40,8 @@ def test_reordering_keeps_lists_in_order():
 def test_reordering_keeps_the_meaning_and_a_change_does_not(document):
     body = json.dumps(document).encode()
     assert json.loads(reordered(body) or body) == document
-    assert (changed := with_other_amount(body)) is None or json.loads(changed) != document
+    if changed := with_other_amount(body):  # as floats, amounts a last digit apart may be equal
+        assert json.loads(changed, parse_float=Decimal) != json.loads(body, parse_float=Decimal)
 
 
 @settings(derandomize=True, deadline=None, database=None)
