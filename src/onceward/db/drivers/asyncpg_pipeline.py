@@ -36,7 +36,7 @@ _EXECUTE = _message(b"E", b"\0" + INT32(0))
 def _describe(sql: str) -> tuple[bytes, bytes]:
     """The messages that prepare it, and the start of one that binds it."""
     text, parameters = numbered(sql)
-    name = f"onceward_{text.split()[0]}_{hashlib.sha256(text.encode()).hexdigest()[:16]}".encode()
+    name = f"onceward_{hashlib.sha256(text.encode()).hexdigest()[:16]}_{text.split()[0]}".encode()
     # Closing first is harmless, and a failed round trip leaves it unknown whether the name is taken.
     prepare = _message(b"C", b"S%b\0" % name) + _message(b"P", b"%b\0%b\0\0\0" % (name, text.encode()))
     return prepare, b"\0%b\0" % name + struct.pack("!hhh", 1, 1, len(parameters))

@@ -74,7 +74,7 @@ def _converse(raw: Any, statements: Sequence[Statement]) -> Generator[Any, Any, 
         elif sql in names:
             libpq.send_query_prepared(names[sql], values, binary)
         else:
-            name = f"onceward_{sql.split()[0]}_{next(_SERIALS)}".encode()
+            name = f"onceward_{next(_SERIALS)}_{sql.split()[0]}".encode()
             libpq.send_prepare(name, numbered(sql)[0].encode())
             libpq.send_query_prepared(name, values, binary)
             expected.append((sql, name))

@@ -41,7 +41,8 @@ ON CONFLICT (scope, operation, idempotency_key) DO NOTHING RETURNING scope, oper
 DELETE FROM onceward_records WHERE;
 
 -- name: delete_if_expired
-DELETE FROM onceward_records WHERE expires_at_ms <= {now_ms} AND;
+-- The addition keeps the planner from the expiry index.
+DELETE FROM onceward_records WHERE expires_at_ms + 0 <= {now_ms} AND;
 
 -- name: still_claiming
 -- The setting lasts only as long as the transaction that made it.
