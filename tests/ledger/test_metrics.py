@@ -62,10 +62,7 @@ def test_counters_cover_every_worker_and_outlive_them(sqlite_url, serve, tenant)
     client.open("A", 500)
     client.open("B", 200)
 
-    def workers():
-        return [each for each in server.family() if "spawn_main" in " ".join(each.cmdline())]
-
-    first, second = workers()
+    first, second = server.spawned()
     for total, (serving, other) in enumerate([(first, second), (second, first)], 1):
         other.suspend()
         wait_until(lambda other=other: other.status() == psutil.STATUS_STOPPED)

@@ -19,10 +19,6 @@ def policy(server):
     return httpx.get(f"{server.url}/idempotency-policy", trust_env=False).json()
 
 
-def workers(server):
-    return [each for each in server.family() if "spawn_main" in " ".join(each.cmdline())]
-
-
 def test_the_first_run_prints_a_key_and_a_line_to_try(tmp_path, serve):
     server = serve(cwd=tmp_path)
     (curl,) = re.findall(r"curl .*", server.output)
@@ -165,8 +161,8 @@ def test_sigterm_finishes_a_request_in_flight(db, serve, tenant, count):
 def test_a_dead_worker_is_replaced_and_none_outlives_the_parent(db, serve, tenant):
     server = serve("--db", db, "--workers", 2)
     assert len(API_KEY.findall(server.output)) == 1
-    wait_until(lambda: len(workers(server)) == 2)
-    for worker in workers(server):
+    wait_until(lambda: len(server.spawned()) == 2)
+    for worker in server.spawned():
         worker.kill()
     client = tenant(db, server.url, A=500, B=0)
     with ThreadPoolExecutor(4) as threads:

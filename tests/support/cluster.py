@@ -83,6 +83,8 @@ class Node(Server):
                 "dcs": {
                     **TIMINGS_SECONDS,
                     "synchronous_mode": True,
+                    # The synchronous standby has every commit, however much else it has yet to receive.
+                    "maximum_lag_on_failover": 1 << 40,
                     # Without this, a primary that loses its standbys carries on alone.
                     "synchronous_mode_strict": True,
                     "postgresql": {

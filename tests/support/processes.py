@@ -204,6 +204,15 @@ class Process:
         self.signal(signal.SIGTERM)
         return self.wait()
 
+    def spawned(self) -> list[psutil.Process]:
+        """The workers that multiprocessing has started, and that are still there."""
+        workers = []
+        for process in self.family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "spawn_main" in " ".join(process.cmdline()):
+                    workers.append(process)
+        return workers
+
     def freeze(self) -> None:
         """SIGSTOP for the whole family. Their sockets stay open."""
         family = self.family()

@@ -1,9 +1,11 @@
 """Each throwaway server is what its fixture says."""
 
+import contextlib
 import subprocess
 import sys
 
 import aio_pika
+import psutil
 import psycopg
 import pytest
 
@@ -35,7 +37,10 @@ async def test_rabbitmq_delivers_a_message(rabbitmq_url):
 
 
 def test_rabbitmq_listens_on_loopback_alone(rabbitmq):
-    sockets = [found for process in rabbitmq.process.family() for found in process.net_connections("tcp")]
+    sockets = []
+    for process in rabbitmq.process.family():
+        with contextlib.suppress(psutil.NoSuchProcess):  # it runs short commands
+            sockets += process.net_connections("tcp")
     assert {found.laddr.ip for found in sockets if found.status == "LISTEN"} == {"127.0.0.1"}
 
 

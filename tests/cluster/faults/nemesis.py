@@ -114,6 +114,8 @@ class Nemesis:
         senders = [process for process in old.postgres() if process.pid in pids]
         with contextlib.ExitStack() as stack:
             stack.callback(old.crash)
+            # Patroni would publish the standbys' lag, or begin to swap them, and then promote neither.
+            old.process.freeze()
             for sender in senders:
                 sender.send_signal(signal.SIGSTOP)
                 stack.callback(sender.kill)
