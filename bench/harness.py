@@ -3,6 +3,9 @@
 In each round every contestant starts afresh on an empty database, takes each load after a warm-up, is
 verified, and stops. So no contestant's background work runs during another's turn. The order rotates
 between rounds, to spread the machine's drift evenly.
+
+A ratio near 1 is smaller than that drift. So a control and the contestants that it stands for start once,
+together, and take all their rounds in alternation.
 """
 
 import contextlib
@@ -110,37 +113,56 @@ class Results:
 
 def run_suite(suite: Suite, stage: Stage) -> Results:
     results = Results()
-    names = list(suite.contestants)
-    for round_index in range(stage.settings.rounds):
-        first = round_index * len(names) // stage.settings.rounds
-        for name in names[first:] + names[:first]:
-            if name in results.failures:
-                continue
-            print(f"round {round_index + 1} of {stage.settings.rounds}: {name}", file=sys.stderr)
-            try:
-                results.measurements += _take_turn(suite, name, round_index + 1, stage)
-            except Exception as error:
-                traceback.print_exc()
-                results.failures[name] = f"{type(error).__name__}: {error}"
+    for names, rounds in _starts(suite, stage.settings.rounds):
+        if not results.failures.keys().isdisjoint(names):
+            continue
+        print(f"{', '.join(names)}: round {', '.join(map(str, rounds))}", file=sys.stderr)
+        try:
+            results.measurements += _take_turns(suite, names, rounds, stage)
+        except Exception as error:
+            traceback.print_exc()
+            results.failures |= dict.fromkeys(names, f"{type(error).__name__}: {error}")
     results.measurements = [m for m in results.measurements if m.contestant not in results.failures]
     return results
 
 
-def _take_turn(suite: Suite, name: str, round_number: int, stage: Stage) -> list[Measurement]:
+def _starts(suite: Suite, rounds: int) -> Iterator[tuple[list[str], range]]:
+    """Who starts together, and for which rounds."""
+    names = list(suite.contestants)
+    if suite.controls:
+        groups: dict[str, list[str]] = {}
+        for name in names:
+            groups.setdefault(suite.controls.get(name, name), []).append(name)
+        yield from ((group, range(1, rounds + 1)) for group in groups.values())
+        return
+    for index in range(rounds):
+        first = index * len(names) // rounds
+        yield from (([name], range(index + 1, index + 2)) for name in names[first:] + names[:first])
+
+
+def _take_turns(suite: Suite, names: list[str], rounds: range, stage: Stage) -> list[Measurement]:
     measurements = []
-    with suite.contestants[name](stage) as running:
-        query(stage.postgres.url, "CHECKPOINT")  # or this turn would pay for the last one's writes
+    with contextlib.ExitStack() as stack:
+        running = {name: stack.enter_context(suite.contestants[name](stage)) for name in names}
+        query(stage.postgres.url, "CHECKPOINT")  # or these turns would pay for the last one's writes
         for load in suite.loads:
-            if running.measure(load, stage.settings.warm_up_seconds) is None:
-                continue
-            usage.wait_until_idle(running.processes)
-            server_before = usage.cpu_seconds(running.processes())
-            store_before = usage.cpu_seconds(stage.store_processes())
-            sample = running.measure(load, stage.settings.seconds)
-            server_cpu = usage.cpu_seconds(running.processes()) - server_before
-            store_cpu = usage.cpu_seconds(stage.store_processes()) - store_before
-            peak = usage.peak_rss_bytes(running.processes())
-            measurements.append(Measurement(name, load, round_number, sample, server_cpu, store_cpu, peak))
-            usage.wait_until_idle(running.processes)
-        running.verify()
+            order = [name for name in names if running[name].measure(load, stage.settings.warm_up_seconds)]
+            for name in order:
+                usage.wait_until_idle(running[name].processes)
+            for number in rounds:
+                measurements += [_measure(running[name], name, load, number, stage) for name in order]
+                order.reverse()
+        for each in running.values():
+            each.verify()
     return measurements
+
+
+def _measure(running: Running, name: str, load: str, round_number: int, stage: Stage) -> Measurement:
+    server_before = usage.cpu_seconds(running.processes())
+    store_before = usage.cpu_seconds(stage.store_processes())
+    sample = running.measure(load, stage.settings.seconds)
+    server_cpu = usage.cpu_seconds(running.processes()) - server_before
+    store_cpu = usage.cpu_seconds(stage.store_processes()) - store_before
+    peak = usage.peak_rss_bytes(running.processes())
+    usage.wait_until_idle(running.processes)
+    return Measurement(name, load, round_number, sample, server_cpu, store_cpu, peak)

@@ -28,8 +28,9 @@ def summarise(suite: Suite, results: Results) -> dict:
         for contestant, row in rows.items():
             row["ratio_to"] = {name: row["per_second"] / rate for name, rate in baselines.items() if rate}
             if suite.controls:
-                rate = rows.get(suite.controls.get(contestant), {}).get("per_second")
-                row["ratio_to"]["control"] = row["per_second"] / rate if rate else None
+                control = rounds.get(suite.controls.get(contestant), ())
+                pairs = zip(map(_rate, rounds[contestant]), map(_rate, control), strict=False)
+                row["ratio_to"]["control"] = _median(own / its for own, its in pairs if its)
         if rows:
             loads[load] = rows
     measurements = [dataclasses.asdict(measurement) for measurement in results.measurements]
@@ -83,7 +84,7 @@ def save(path: Path, stage: Stage, summaries: dict[str, dict]) -> None:
 
 
 def _summarise_rounds(rounds: list[Measurement]) -> dict:
-    rates = [m.sample.correct / m.sample.seconds for m in rounds]
+    rates = list(map(_rate, rounds))
     answered = [m for m in rounds if m.sample.correct]
     return {
         "per_second": statistics.median(rates),
@@ -96,6 +97,10 @@ def _summarise_rounds(rounds: list[Measurement]) -> dict:
         "peak_rss_mb": max(m.peak_rss_bytes for m in rounds) / 1e6,
         "wrong": dict(sum((Counter(m.sample.wrong) for m in rounds), Counter())),
     }
+
+
+def _rate(measurement: Measurement) -> float:
+    return measurement.sample.correct / measurement.sample.seconds
 
 
 def _median(values: Iterable[float | None]) -> float | None:

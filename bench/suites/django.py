@@ -25,5 +25,10 @@ def site(name: str, stage: Stage) -> Iterator[TransferServer]:
 SUITE = Suite(
     contestants={name: partial(site, name) for name in CONTESTANTS},
     loads=LOADS,
-    baselines=["django-unprotected", "drf-unprotected", "drf-idempotency"],
+    baselines=["drf-idempotency"],
+    controls={
+        "django-onceward": "django-unprotected",
+        "drf-onceward": "drf-unprotected",
+        "drf-idempotency": "drf-unprotected",
+    },
 )
