@@ -10,6 +10,7 @@ import httpx
 from tests.support import mysql, postgres
 from tests.support.processes import wait_until
 from tests.support.proxy import Proxy
+from tests.support.transport import PoolPerThread
 
 TABLES = [
     "CREATE TABLE effects (name varchar(64) NOT NULL)",
@@ -35,7 +36,8 @@ class Site:
         stack.callback(self._second.close)
         # No connection is kept, so that none is found closed by a server's idle timeout or death.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self.client = stack.enter_context(httpx.Client(timeout=90, limits=limits, trust_env=False))
+        transport = PoolPerThread(limits=limits)
+        self.client = stack.enter_context(httpx.Client(timeout=90, transport=transport, trust_env=False))
         self.threads = stack.enter_context(ThreadPoolExecutor(100))
 
     @property

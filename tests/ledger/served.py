@@ -13,6 +13,7 @@ import psycopg
 from click.testing import CliRunner
 
 from onceward.cli import main
+from tests.support.transport import PoolPerThread
 
 NEW_KEY = object()
 
@@ -97,7 +98,7 @@ class Tenant(httpx.Client):
 
     def __init__(self, db, url, **balances):
         self.db, self.name = db, f"tenant-{uuid.uuid4().hex[:8]}"
-        super().__init__(base_url=url, timeout=60, trust_env=False, verify=False)
+        super().__init__(base_url=url, timeout=60, trust_env=False, transport=PoolPerThread())
         self.use(quick_command("tenants", "add", self.name, "--db", db))
         for account, balance in balances.items():
             self.open(account, balance)
