@@ -207,14 +207,13 @@ class EngineLink(Link):
         if sharing.concluded:
             return
         await sharing.turns.wait()
-        unfinished = not refused and (sharing.journal.parties() or self._any_unsent_changes())
-        if unfinished:
+        if not refused:
             await self._await_follow_up(sharing)
         try:
             for loan in self._loans:
                 if loan.party.failed:
                     sharing.spoil(swallowed_error())
-            if unfinished and self._any_unsent_changes():
+            if not refused and any(map(self._has_unsent_changes, (*self.sessions, *self._older))):
                 sharing.spoil(uncommitted())
             await sharing.conclude(refused=refused)
             sharing.concluded = True
@@ -227,9 +226,6 @@ class EngineLink(Link):
             sharing.turns.leave()
             await sharing.turns.sleep(POLL_S)
             await sharing.turns.wait()
-
-    def _any_unsent_changes(self) -> bool:
-        return any(map(self._has_unsent_changes, (*self.sessions, *self._older)))
 
     def _follow_up_is_writing(self, sharing: Sharing) -> bool:
         """A task or thread that the work started, and did not wait for, may be about to commit."""
