@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection
 from functools import partial
-from inspect import isawaitable
 from typing import Any, Unpack
 
 from onceward.api import AsyncOnceward, Onceward
@@ -54,10 +53,7 @@ class IdempotencyMiddleware:
             return await self.app(scope, receive, send)
         call = ProtectedCall(self._store, self._route, scope, receive, send)
         try:
-            caller = self._caller(scope)
-            caller = check_name(
-                "scope", caller if type(caller) is str or not isawaitable(caller) else await caller
-            )
+            caller = check_name("scope", await ASYNC.call(self._caller, scope))
             claim = await call.read(caller, caller)
             exchange = open_exchange(self._store, self._store.loop_runner, self._route, caller, claim)
             if replayed := await call.run(self.app, exchange):

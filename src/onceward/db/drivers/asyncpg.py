@@ -60,8 +60,7 @@ class AsyncpgLink(Link):
 
     def _begin_with(self, begin: str, sql: str, params: Params) -> Awaitable[Rows]:
         self._raw._top_xact = _Begun
-        text, names = numbered(sql)
-        return self._pipeline.send(self._raw, ((begin, {}),), text, *map(params.__getitem__, names))
+        return self._pipeline.send(self._raw, ((begin, {}),), *_positional(sql, params))
 
     async def begin_and_hold(self, mode: Mode, sql: str, params: Params) -> bool:
         if not self._pipeline:
