@@ -16,6 +16,7 @@ from onceward.web.fastapi.endpoint import PASS, protect_endpoint, scope_dependen
 from onceward.web.fastapi.openapi import document
 from onceward.web.fastapi.order import check_order
 from onceward.web.fastapi.route import ProtectedRoute
+from onceward.web.fastapi.shortcut import take_shortcut
 
 __all__ = ["Idempotency"]
 
@@ -33,7 +34,7 @@ class Idempotency(Decorator):
         **defaults: Unpack[RouteOptions],
     ) -> None:
         super().__init__(scope, effects, defaults)
-        self._once, self._identify = once, scope_dependency(scope)
+        self._once, self._dependency = once, scope_dependency(scope)
         if app is not None:
             self.init_app(app)
 
@@ -48,7 +49,7 @@ class Idempotency(Decorator):
             mounts[self].binding = Binding(once._store, once._store.loop_runner)
 
     def _wrap(self, protection: Protection) -> Handler:
-        return protect_endpoint(protection, self._identify)
+        return protect_endpoint(protection, self._dependency)
 
 
 class _Mount:
@@ -113,6 +114,7 @@ class _Mount:
             if not isinstance(original.handle, ProtectedRoute):
                 vars(original)["handle"] = ProtectedRoute(original.handle, protection)
             vars(original)["handle"].include(route)
+            take_shortcut(route.dependant, protection)
         self._installed = True
 
     def _with_mounted(self, routes: Sequence[BaseRoute]) -> Iterator[Any]:

@@ -14,7 +14,11 @@ from onceward.web.fastapi.order import exit_dependencies_before_the_answer
 from onceward.web.late import LateExchange
 
 PASS = "onceward.pass"
-PARAMETER = "onceward_request"
+PARAMETER = "onceward_identified"  # the endpoint's
+REQUEST, CALLER = "onceward_request", "onceward_caller"  # the dependency's
+
+Identified = tuple[Scope, dict[str, Any]]  # with any arguments that FastAPI has not given the handler
+_NOT_ROUTED: Identified = {}, {}
 
 
 @dataclass(slots=True)
@@ -25,43 +29,44 @@ class Pass:
     protection: Protection
 
 
+async def identify(scope: Scope, caller: object) -> Scope:
+    if this := scope.get(PASS):
+        exit_dependencies_before_the_answer(scope)
+        await this.exchange.identify(caller)
+    return scope
+
+
 def scope_dependency(scope: Handler) -> Handler:
-    async def identify(request: Request, caller: Annotated[Any, Depends(scope)]) -> Scope:
-        if this := request.scope.get(PASS):
-            exit_dependencies_before_the_answer(request.scope)
-            await this.exchange.identify(caller)
-        return request.scope
+    async def claim(onceward_request: Request, onceward_caller: Annotated[Any, Depends(scope)]) -> Identified:
+        return await identify(onceward_request.scope, onceward_caller), {}
 
-    return identify
+    return claim
 
 
-def protect_endpoint(protection: Protection, identify: Handler) -> Handler:
+def protect_endpoint(protection: Protection, dependency: Handler) -> Handler:
     handler = protection.handler
 
-    def enter(scope: Scope | None) -> None:
-        this: Pass | None = scope.get(PASS) if scope else None
+    def endpoint_sync(*args: Any, **values: Any) -> Any:
+        scope, more = values.pop(PARAMETER, _NOT_ROUTED)
+        this: Pass | None = scope.get(PASS)
         if this is not None and this.protection is protection:
             this.exchange.enter()
-        elif not scope or scope.get("method") not in SAFE_METHODS:
+        elif scope.get("method") not in SAFE_METHODS:
             raise protection.out_of_reach()
+        return handler(*args, **values, **more)
 
     async def endpoint_async(*args: Any, **values: Any) -> Any:
-        enter(values.pop(PARAMETER, None))
-        return await handler(*args, **values)
-
-    def endpoint_sync(*args: Any, **values: Any) -> Any:
-        enter(values.pop(PARAMETER, None))
-        return handler(*args, **values)
+        return await endpoint_sync(*args, **values)
 
     is_async = any(
         map(inspect.iscoroutinefunction, (handler, inspect.unwrap(handler), type(handler).__call__))
     )
     endpoint = functools.wraps(handler)(endpoint_async if is_async else endpoint_sync)
-    vars(endpoint)["__signature__"] = _with_dependency(inspect.signature(handler), identify)
+    vars(endpoint)["__signature__"] = _with_dependency(inspect.signature(handler), dependency)
     return endpoint
 
 
-def _with_dependency(signature: inspect.Signature, identify: Handler) -> inspect.Signature:
+def _with_dependency(signature: inspect.Signature, dependency: Handler) -> inspect.Signature:
     """It goes first, so that the endpoint's other dependencies run under the key."""
     given = list(signature.parameters.values())
     receiver = given[:1] if given and given[0].name in ("self", "cls") else []
@@ -69,5 +74,5 @@ def _with_dependency(signature: inspect.Signature, identify: Handler) -> inspect
         each if each.kind is Parameter.VAR_KEYWORD else each.replace(kind=Parameter.KEYWORD_ONLY)
         for each in given[len(receiver) :]
     ]
-    ours = Parameter(PARAMETER, Parameter.KEYWORD_ONLY, default=Depends(identify))
+    ours = Parameter(PARAMETER, Parameter.KEYWORD_ONLY, default=Depends(dependency))
     return signature.replace(parameters=[*receiver, ours, *rest])

@@ -15,10 +15,11 @@ from onceward.web.asgi_call import Message, Scope
 
 
 def exit_dependencies_before_the_answer(scope: Scope) -> None:
-    before: AsyncExitStack = scope["fastapi_function_astack"]
-    innermost = before.pop_all()
-    before.push_async_exit(scope["fastapi_inner_astack"])
-    before.push_async_exit(innermost)
+    """The stack that would exit after it goes to the bottom of the one that exits before."""
+    is_sync = False
+    scope["fastapi_function_astack"]._exit_callbacks.appendleft(
+        (is_sync, scope["fastapi_inner_astack"].__aexit__)
+    )
 
 
 async def check_order() -> None:
