@@ -4,7 +4,7 @@ import time
 import pytest
 
 from onceward import Unavailable
-from onceward.core.deadlines import Deadlines
+from onceward.core.deadlines import deadlines_of
 from onceward.core.gate import FairQueue, Gate
 from onceward.core.runner import ASYNC
 
@@ -56,7 +56,7 @@ async def test_a_limit_expires_after_its_time_and_inside_a_longer_one():
         await asyncio.sleep(60)
     assert time.monotonic() - started >= 0.05
     assert not asyncio.current_task().cancelling()
-    assert not Deadlines.running().alarms
+    assert not deadlines_of(asyncio.get_running_loop()).alarms
 
 
 async def test_a_limit_that_was_met_cancels_nothing_and_leaves_the_others_running():

@@ -335,6 +335,7 @@ class Attempts:
         link, self._link = self._link, None
         if link is not None:
             link.on_lost = None  # a reference cycle would leave every request to the garbage collector
+            link.wanted = self._gate is not None and self._gate.has_queue
             WATCHDOG.unwatch(link)
             await (link.discard() if self.transaction.blocks and not link.revocable else link.release())
 

@@ -6,13 +6,12 @@ A request sets several, and `asyncio.timeout` would schedule and cancel a timer 
 import asyncio
 import contextvars
 import math
-import threading
 from collections.abc import Callable
+from functools import lru_cache
 from time import monotonic
 from typing import Any
 
 _SHORTEST_TICK_S = 0.01
-_this_thread = threading.local()
 
 
 class Deadlines:
@@ -23,14 +22,6 @@ class Deadlines:
         self.alarms: dict[Callable[[], None], float] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._due_s = math.inf
-
-    @staticmethod
-    def running() -> "Deadlines":
-        loop = asyncio.get_running_loop()
-        deadlines: Deadlines | None = getattr(_this_thread, "deadlines", None)
-        if deadlines is None or deadlines.loop is not loop:
-            deadlines = _this_thread.deadlines = Deadlines(loop)
-        return deadlines
 
     def add(self, alarm: Callable[[], None], seconds: float) -> None:
         self.alarms[alarm] = due_s = monotonic() + seconds
@@ -53,6 +44,9 @@ class Deadlines:
             self._tick_at(min(self.alarms.values()))
 
 
+deadlines_of = lru_cache(8)(Deadlines)  # one that is dropped still rings the alarms that it has
+
+
 class Timeout:
     """What `asyncio.timeout` does."""
 
@@ -63,9 +57,9 @@ class Timeout:
         self._seconds = seconds
 
     def __enter__(self) -> None:
-        self._deadlines = deadlines = Deadlines.running()
-        self._task = asyncio.current_task(deadlines.loop)
+        self._task = asyncio.current_task()
         self._cancellations = self._task.cancelling()
+        self._deadlines = deadlines = deadlines_of(self._task.get_loop())
         deadlines.add(self, self._seconds)
 
     def __call__(self) -> None:

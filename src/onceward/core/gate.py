@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import OrderedDict, deque
-from collections.abc import Container, Hashable
+from collections.abc import Callable, Container, Hashable
 from itertools import islice
 from typing import Generic, TypeVar
 
@@ -103,8 +103,11 @@ class Gate:
     free place goes to the scope that has fewest, and the last of five or more only to a scope that has none.
     """
 
-    def __init__(self, places: int, max_queue: int, timeout_s: float) -> None:
-        self._free = places
+    def __init__(
+        self, places: int, max_queue: int, timeout_s: float, on_vacancy: Callable[[], object] = tuple
+    ) -> None:
+        """`on_vacancy` is called when a place is left and nobody takes it."""
+        self._free, self._on_vacancy = places, on_vacancy
         self._reserved = int(places >= _LEAST_PLACES_TO_RESERVE_ONE)
         self._held: dict[Hashable, int] = {}
         self._timeout_s = timeout_s
@@ -134,6 +137,12 @@ class Gate:
                 self._held[scope] = held - 1
             if self._waiting.size and self._admit(neediest := self._neediest()):
                 self._waiting.pop(neediest).decide(True)
+                return
+        self._on_vacancy()
+
+    @property
+    def has_queue(self) -> bool:
+        return self._waiting.size > 0
 
     def _admit(self, scope: Hashable) -> bool:
         held = self._held.get(scope, 0)

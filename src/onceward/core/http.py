@@ -184,30 +184,25 @@ class Exchange:
         # The adapter may call this from inside the handler's context.
         inside = CURRENT.set(transaction.enclosing if transaction else CURRENT.get())
         try:
-            return await self._settle(answer, transaction, handled)
-        finally:
-            CURRENT.reset(inside)
-
-    async def _settle(self, answer: Answer, transaction: Transaction | None, handled: bool) -> bool:
-        try:
-            if transaction and not transaction.fault and 400 <= answer.status < 500:
+            if 400 <= answer.status < 500 and transaction and not transaction.fault:
                 await self._runner.io(transaction.link.conclude(refused=True))
             recorded = await self._is_recorded(answer, transaction, handled)
-            result = self._encode(answer) if recorded and self._keyed else b""
+            most_bytes = self._route.max_result_bytes
+            result = encode_result(_replayable(answer), most_bytes) if recorded and self._keyed else b""
         except Exception as error:
             if await self.holder.abandon(error):
                 return False
             raise
-        if recorded:
-            return await self.holder.commit(result)
-        if await self.holder.abandon(None):
-            return False
-        if transaction:
-            transaction.phase = Phase.ANSWERED
-        return True
-
-    def _encode(self, answer: Answer) -> bytes:
-        return encode_result(_replayable(answer), self._route.max_result_bytes)
+        else:
+            if recorded:
+                return await self.holder.commit(result)
+            if await self.holder.abandon(None):
+                return False
+            if transaction:
+                transaction.phase = Phase.ANSWERED
+            return True
+        finally:
+            CURRENT.reset(inside)
 
     def check_answer_size(self, size_bytes: int) -> None:
         if self._keyed and size_bytes > self._route.max_result_bytes:

@@ -58,6 +58,7 @@ class Link(ABC):
     restartable = False  # `restart` can stand in for a rollback to BASE_SAVEPOINT, which then is not taken
     deadline_s = math.inf  # on the monotonic clock, while Onceward's own statements run
     cut = False  # the watchdog has shut its socket down
+    wanted = False  # by a transaction in the queue, for which `release` may keep the connection as a spare
     commit_is_next = False
     has_base_savepoint = False
     savepoints = 0  # how many others were named
@@ -220,6 +221,9 @@ class Driver(ABC):
     @abstractmethod
     async def connect(self, *, read_only: bool = False) -> Link:
         """Raises Unavailable if no connection can be had."""
+
+    def give_back_spares(self) -> None:  # noqa: B027
+        """The queue has run dry, so nobody may come for them."""
 
     async def close(self) -> None:  # noqa: B027
         """Close what the driver opened itself."""

@@ -15,7 +15,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, null
 from inspect import isawaitable, iscoroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
-from onceward.core.deadlines import Deadlines, Timeout
+from onceward.core.deadlines import Timeout, deadlines_of
 from onceward.core.errors import SetupError
 from onceward.core.threads import Threads
 
@@ -134,8 +134,7 @@ class SyncRunner(Runner):
 
 class _LoopSignal:
     def __init__(self) -> None:
-        self._deadlines = Deadlines.running()
-        self._loop = self._deadlines.loop
+        self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
         self._woken: asyncio.Future[None] = self._loop.create_future()
 
@@ -146,11 +145,12 @@ class _LoopSignal:
             self._woken.set_result(None)
 
     async def wait(self, timeout_s: float) -> None:
-        self._deadlines.add(self.set, timeout_s)
+        deadlines = deadlines_of(self._loop)
+        deadlines.add(self.set, timeout_s)
         try:
             await self._woken
         finally:
-            self._deadlines.alarms.pop(self.set, None)
+            deadlines.alarms.pop(self.set, None)
 
 
 class AsyncRunner(Runner):

@@ -35,7 +35,8 @@ class Store:
         self._recorded_since_purge = 0
 
     def _gate(self, places: int) -> Gate:
-        return Gate(places, self.settings.max_queue, self.settings.queue_timeout_s)
+        settings = self.settings
+        return Gate(places, settings.max_queue, settings.queue_timeout_s, self.driver.give_back_spares)
 
     @cached_property
     def loop_runner(self) -> Runner:

@@ -181,13 +181,16 @@ class Transaction:
     async def rollback(self) -> None:
         await self.link.rollback()
 
-    async def _despite_swallowed_error(self, step: Callable[..., Any], *args: Any) -> Any:
+    def _despite_swallowed_error(self, step: Callable[..., Any], *args: Any) -> Any:
         """The first block is not released, to save a round trip, so its failure shows only here."""
         ended, self._unreleased = self._unreleased, None
+        return step(*args) if ended is None else self._undoing_if_failed(ended, step, args)
+
+    async def _undoing_if_failed(self, ended: "Block", step: Callable[..., Any], args: Sequence[Any]) -> Any:
         try:
             return await step(*args)
         except Exception as error:
-            if ended is None or self.store.classify(error) is not Fault.ABORTED:
+            if self.store.classify(error) is not Fault.ABORTED:
                 raise
         await ended.undo()
         return await step(*args)

@@ -42,13 +42,14 @@ class ProtectedCall:
         self.body = b""
         self.answered = self._closed = False
         self._held_bytes = 0
+        scope["headers"] = list(scope["headers"])
+        self.headers: dict[bytes, bytes] = dict(reversed(scope["headers"]))  # the first of each name
 
     async def read(self, caller: str, line: str) -> Claim | None:
         """Equal `line`s share an allowance for large bodies. Always `close` afterwards."""
         self._line = line
         route, scope = self._route, self._scope
-        every = scope["headers"] = list(scope["headers"])
-        first = dict(reversed(every))
+        every, first = scope["headers"], self.headers
         content_type = first.get(b"content-type", b"").decode("latin-1")
         if len(first) == len(every) and _KEY_HEADER in first:
             keys = [first[_KEY_HEADER].decode("latin-1")]
@@ -140,8 +141,8 @@ class ProtectedCall:
             await self._settle_failure(error)
 
     async def _settle_failure(self, error: Exception | None) -> None:
-        if error is None and self._complete:
-            await self._settle()
+        if error is None and self._start and self._complete:
+            await self._settle(self._start)
         elif not await self._exchange.holder.abandon(error):
             if error is None:
                 raise SetupError("The application returned without a whole response.")
@@ -157,8 +158,9 @@ class ProtectedCall:
         try:
             if message["type"] == "http.response.start":
                 self._start = message
-            elif message["type"] == "http.response.body" and self._start and not self._complete:
-                await self._capture_body(self._start, message)
+            elif self._start and self._completes(self._start, message):
+                await self._settle(self._start)
+                self._unwinding = not self.answered or is_undone(self._exchange, self._start["status"])
         except Exception as error:
             if self.answered:
                 raise
@@ -166,28 +168,27 @@ class ProtectedCall:
         if self._unwinding:
             raise _Unwind
 
-    async def _capture_body(self, start: Message, message: Message) -> None:
+    def _completes(self, start: Message, message: Message) -> bool:
+        """Keep a part of the body, and say whether the answer can now be settled."""
+        if message["type"] != "http.response.body" or self._complete:
+            return False
         self._chunks.append(chunk := message.get("body", b""))
         self._size_bytes += len(chunk)
         self._complete = not message.get("more_body", False)
         self._exchange.check_answer_size(self._size_bytes)
         if start["status"] >= 500 and (sys.exception() or not self._complete):
-            return  # an error page comes before its error, which may call for a retry or a problem document
-        if self._complete:
-            await self._settle()
-            self._unwinding = not self.answered or is_undone(self._exchange, start["status"])
-        elif not any(name.lower() == b"content-length" for name, _ in start.get("headers", ())):
-            raise stream_refused()
+            return False  # an error page comes before its error, which may call for a retry or a problem
+        if self._complete or any(name.lower() == b"content-length" for name, _ in start.get("headers", ())):
+            return self._complete
+        raise stream_refused()
 
-    async def _settle(self) -> None:
-        assert self._start is not None
+    async def _settle(self, start: Message) -> None:
         headers = [
-            (name.decode("latin-1"), value.decode("latin-1"))
-            for name, value in self._start.get("headers", ())
+            (name.decode("latin-1"), value.decode("latin-1")) for name, value in start.get("headers", ())
         ]
         self._chunks = [b"".join(self._chunks)]
         # Starlette's router leaves these marks. Its 307 adds or drops a trailing slash.
-        scope, status = self._scope, self._start["status"]
+        scope, status = self._scope, start["status"]
         unrouted = "router" in scope and "endpoint" not in scope and status in (307, 404)
         answer = Answer(status, headers, self._chunks[0])
         if await self._exchange.settle(answer, handled=not unrouted):

@@ -24,7 +24,7 @@ from onceward.core.http import DENIALS, Exchange, Route
 from onceward.core.keys import check_name
 from onceward.core.protocol import Turn
 from onceward.core.records import BUSY, Answer, Claim, decode_result
-from onceward.core.runner import Runner
+from onceward.core.runner import Operation, Runner
 from onceward.core.store import Store
 from onceward.core.transaction import CURRENT, Phase, Transaction
 from onceward.web.exchanges import open_exchange
@@ -104,6 +104,7 @@ class LateExchange:
         self._caller: str | None = None
         self._exchange: Exchange | None = None
         self._keyless: Attempts | None = None  # behind `_exchange`, if that began without a key
+        self._turn: _LateTurn | None = None  # its holder then, also in later passes
         self._not_begun: _NotBegun | None = None
         self._verdict: Answer | OncewardError | None = None
         self._in_lobby = self._vetted = self._skipped = False
@@ -163,47 +164,42 @@ class LateExchange:
         """Call it in the context that the handler will inherit. Raises HandlerSkipped to end the pass."""
         if not self._began_too_late():
             try:
-                await self._identify(check_name("scope", caller))
+                name = check_name("scope", caller)
+                if self._caller is None:
+                    await self._claim_for(name)
+                elif name != self._caller:
+                    raise SetupError("scope= gave two different callers for one request. It must be stable.")
             except OncewardError as error:
                 self.key, self._verdict, self.likely_status = Key.DECIDED, error, error.status
             finally:
                 self._leave_lobby()
-            if self.key is Key.HELD and (turn := self._late_turn()):
-                turn.identified()
+            if self._turn and self.key is Key.HELD:
+                self._turn.identified()
             if self.key is not Key.WANTED and not isinstance(self._verdict, OncewardError):
                 return
         self._skipped = True
         raise HandlerSkipped
 
-    def _late_turn(self) -> _LateTurn | None:
-        holder = self._exchange and self._exchange.holder
-        return holder if isinstance(holder, _LateTurn) else None
-
-    async def _identify(self, caller: str) -> None:
-        if self._caller is not None:
-            if caller != self._caller:
-                raise SetupError("scope= gave two different callers for one request. It must be stable.")
-            return
+    def _claim_for(self, caller: str) -> Operation[None]:
         if isinstance(self._claim, OncewardError):
             raise self._claim
         self._caller = caller
         claim = self._claim and Claim(caller, *self._claim[1:])
         if self._external:
-            await self._take_lease(caller, claim)
-        elif self._keyless:
-            await self._claim_late(self._keyless, claim)
-        else:
-            await self._begin(caller, claim)
+            return self._take_lease(caller, claim)
+        if self._keyless and self._turn:
+            return self._claim_late(self._keyless, self._turn, claim)
+        return self._begin(caller, claim)
 
-    async def _claim_late(self, attempts: Attempts, claim: Claim | None) -> None:
+    async def _claim_late(self, attempts: Attempts, turn: Turn, claim: Claim | None) -> None:
         guarded = self._guarded
         guarded.authentication_queries = guarded.authentication_queries or attempts.transaction.joined
         self.key = Key.HELD
         if claim is None:
             return
-        self.key, self._exchange = Key.WANTED, Exchange(guarded.route, self._turn, self._runner, keyed=True)
+        self.key, self._exchange = Key.WANTED, Exchange(guarded.route, turn, self._runner, keyed=True)
         try:
-            record = await self._turn.claim_late(claim)
+            record = await turn.claim_late(claim)
         except Exception:
             return  # the claim before the next pass meets the same fault, and retries or explains it
         if record is None:
@@ -252,19 +248,24 @@ class LateExchange:
         self._verdict = answer
 
     def check_answer_size(self, size_bytes: int) -> None:
-        if self._exchange and self.key is Key.HELD:
+        if size_bytes > self._guarded.route.max_result_bytes and self._exchange and self.key is Key.HELD:
             self._exchange.check_answer_size(size_bytes)
 
-    async def settle(self, answer: Answer, *, handled: bool = True) -> bool:
-        if self._is_void():
-            denied = self.key is Key.DECIDED and answer.status in DENIALS and not self._skipped
-            await self._end_void_pass()
-            return denied
+    def settle(self, answer: Answer, *, handled: bool = True) -> Operation[bool]:
+        if self._is_void() or self._exchange is None:
+            return self._settle_without_key(answer)
         if self._external and not self.entered:  # nothing was attempted, so only a refusal to record is kept
             handled = answer.status in self._guarded.route.recorded_statuses
-        if turn := self._late_turn():
-            turn.refused = 400 <= answer.status < 500 and answer.status != 412
-        return self._exchange is None or await self._exchange.settle(answer, handled=handled)
+        if self._turn:
+            self._turn.refused = 400 <= answer.status < 500 and answer.status != 412
+        return self._exchange.settle(answer, handled=handled)
+
+    async def _settle_without_key(self, answer: Answer) -> bool:
+        if not self._is_void():
+            return True
+        denied = self.key is Key.DECIDED and answer.status in DENIALS and not self._skipped
+        await self._end_void_pass()
+        return denied
 
     async def abandon(self, error: Exception | None) -> bool:
         if self._is_void():

@@ -147,7 +147,7 @@ def _positional(sql: str, params: Params | None) -> tuple[Any, ...]:
     if params is None:
         return (sql,)
     text, names = numbered(sql)
-    return text, *[params[name] for name in names]
+    return text, *map(params.__getitem__, names)
 
 
 class _JoinedConnection:

@@ -6,7 +6,7 @@ The format does not name its type, so the SQL must cast each parameter, or give 
 import struct
 from collections.abc import Callable
 from functools import cache
-from operator import methodcaller
+from operator import call, methodcaller
 from typing import Any
 
 from onceward.core.ports import Params
@@ -38,8 +38,8 @@ def _encoders(encoding: str) -> dict[type, Callable[[Any], Any]]:
 
 def encode(sql: str, params: Params, encoding: str) -> list[Any]:
     """In the order of the statement's `numbered` parameters. NULL stays None."""
-    by_type = _encoders(encoding)
-    return [by_type[type(value)](value) for value in map(params.__getitem__, numbered(sql)[1])]
+    values = list(map(params.__getitem__, numbered(sql)[1]))
+    return list(map(call, map(_encoders(encoding).__getitem__, map(type, values)), values))
 
 
 def sized(values: list[bytes]) -> bytes:

@@ -1,7 +1,7 @@
 """The part that runs around FastAPI's handling of a protected route."""
 
 import inspect
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -56,7 +56,7 @@ class ProtectedRoute:
         guarded = self._guarded(scope)
         scope.setdefault("state", {})
         call = ProtectedCall(guarded.store, guarded.route, scope, receive, send)
-        line = str(hash(tuple(map(dict(scope["headers"]).get, _CREDENTIALS))))
+        line = str(hash(tuple(map(call.headers.get, _CREDENTIALS))))
         claim: Claim | OncewardError | None
         try:
             try:
@@ -87,13 +87,13 @@ class ProtectedRoute:
         scope[PASS] = Pass(exchange, self._protection)
         answering = False
 
-        async def send_checked(message: Message) -> None:
+        def send_checked(message: Message) -> Awaitable[None]:
             nonlocal answering
             if message["type"] == "http.response.start":
                 answering = True
                 if not exchange.entered and message["status"] not in DENIALS:
-                    await self._review(exchange, scope, body)
-            await send(message)
+                    return self._review_and_send(exchange, scope, body, partial(send, message))
+            return send(message)
 
         try:
             await self._handle(scope, receive, send_checked)
@@ -103,3 +103,9 @@ class ProtectedRoute:
             raise
         finally:
             del scope[PASS]
+
+    async def _review_and_send(
+        self, exchange: LateExchange, scope: Scope, body: bytes, send: Callable[[], Awaitable[None]]
+    ) -> None:
+        await self._review(exchange, scope, body)
+        await send()

@@ -18,6 +18,7 @@ from onceward.db.drivers.pooler import adapt_asyncpg
 from onceward.db.drivers.sqlalchemy import guards, links
 from onceward.db.drivers.sqlalchemy.lease import Lease
 from onceward.db.drivers.sqlalchemy.roaming import Roaming
+from onceward.db.drivers.sqlalchemy.spares import Spares
 from onceward.db.drivers.sqlalchemy.transaction import EngineLink
 from onceward.db.drivers.sqlite_watchdog import Watchdog
 
@@ -125,10 +126,17 @@ class EngineDriver(Driver):
         self.writers = _places(sync.pool, settings)
         if self.dialect.name == "sqlite" and self.writers > 1:
             self.writers, self.readers = 1, self.writers - 1
+        self._spares = Spares(self.writers)
         own = sync.get_execution_options().get("isolation_level") or dialect._on_connect_isolation_level
         self._isolation = _level(own)
 
     async def connect(self, *, read_only: bool = False) -> Link:
+        checkout = self._spares.take() or await self._from_pool()
+        extra = (self._watchdog,) if self.dialect.name == "sqlite" else ()
+        inner = _LINKS[checkout.dialect.driver](checkout, *extra)
+        return EngineLink(self.engine, checkout, inner, self._isolation)
+
+    async def _from_pool(self) -> links.Checkout:
         sync = self._sync_engine
         source: Any = sync.pool
         try:
@@ -139,10 +147,11 @@ class EngineDriver(Driver):
                 raise cannot_connect() from error
             raise
         checkout = links.Checkout(source, pooled)
-        extra = (self._watchdog,) if self.dialect.name == "sqlite" else ()
-        return EngineLink(
-            self.engine, checkout, _LINKS[sync.dialect.driver](checkout, *extra), self._isolation
-        )
+        self._spares.admit(checkout)
+        return checkout
+
+    def give_back_spares(self) -> None:
+        self._spares.give_back()
 
     async def close(self) -> None:
         if self._owned:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -23,6 +24,7 @@ from onceward.db.drivers.sqlalchemy.statements import (
 from onceward.db.mysql import commits_implicitly
 
 _CURSOR_WRITES = {"callproc", "copy", "copy_expert", "copy_from"}
+_UNOPENED = SimpleNamespace(description=None, rowcount=-1, close=tuple)
 
 
 class Lease:
@@ -202,11 +204,16 @@ class Cursor:
     _real: Any
     _roaming: Any  # gives another connection once the protected transaction has ended
 
+    description: Any = property(attrgetter("_real.description"))
+    rowcount: Any = property(attrgetter("_real.rowcount"))
+    fetchall: Any = property(attrgetter("_real.fetchall"))
+    close: Any = property(attrgetter("_real.close"))
+
     def __init__(self, lease: Lease, args: tuple[Any, ...], options: dict[str, Any], roaming: Any) -> None:
-        vars(self).update(_lease=lease, _args=args, _options=options, _roaming=roaming, _real=None)
+        vars(self).update(_lease=lease, _args=args, _options=options, _roaming=roaming, _real=_UNOPENED)
 
     def _opened(self) -> Any:
-        if (real := self._real) is None:
+        if (real := self._real) is _UNOPENED:
             lease = self._lease
             if lease.sharing.database == "mysql":  # another session would cut a streamed result short
                 real = lease.checkout.dbapi.cursor()
@@ -233,7 +240,7 @@ class Cursor:
         party = lease.party
         if not party.changed:
             party.changed = kind is CALL or (kind is WRITE and bool(self.rowcount or self.description))
-        if lease.commits_each_statement:
+        if lease.autocommit and lease.commits_each_statement:
             lease.commit()
         return self
 
@@ -245,21 +252,6 @@ class Cursor:
 
     def executescript(self, sql: str) -> None:
         self._lease.sharing.spoil(ended_early())  # it commits first
-
-    @property
-    def description(self) -> Any:
-        return self._real and self._real.description
-
-    @property
-    def rowcount(self) -> Any:
-        return -1 if self._real is None else self._real.rowcount
-
-    def fetchall(self) -> Any:
-        return self._real.fetchall()
-
-    def close(self) -> None:
-        if self._real is not None:
-            self._real.close()
 
     async def _async_soft_close(self) -> None:
         if soft_close := getattr(self._real, "_async_soft_close", None):

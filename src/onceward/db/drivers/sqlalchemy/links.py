@@ -30,7 +30,9 @@ class Checkout:
         self.autocommits = self._autocommits()  # as the application set it up, before a link changes that
         self.restore: Callable[[], None] = lambda: None
         self.running = False
-        self.active_at_s = 0.0
+        self.active_at_s = self.due_back_s = 0.0
+        self.wanted = False  # by a transaction in the queue
+        self.keep: Callable[[Checkout], bool] | None = None  # for that one, if it may skip the pool
 
     def _autocommits(self) -> bool:
         dialect, raw = self.dialect, self.raw
@@ -55,6 +57,10 @@ class Checkout:
 
     async def release(self) -> None:
         self.restore()
+        if not (self.wanted and self.keep and self.keep(self)):
+            await self.check_in()
+
+    async def check_in(self) -> None:
         await self.call(self.pooled._close_special, True)  # True: it needs no ROLLBACK
 
     async def discard(self, *, broken: bool) -> None:

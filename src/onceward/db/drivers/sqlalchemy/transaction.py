@@ -207,13 +207,15 @@ class EngineLink(Link):
         if sharing.concluded:
             return
         await sharing.turns.wait()
-        if not refused:
+        sessions = (*self.sessions, *self._older)
+        unfinished = not refused and (sharing.journal.parties() or any(map(Session.in_transaction, sessions)))
+        if unfinished:
             await self._await_follow_up(sharing)
         try:
             for loan in self._loans:
                 if loan.party.failed:
                     sharing.spoil(swallowed_error())
-            if not refused and any(map(self._has_unsent_changes, (*self.sessions, *self._older))):
+            if unfinished and any(map(self._has_unsent_changes, (*self.sessions, *self._older))):
                 sharing.spoil(uncommitted())
             await sharing.conclude(refused=refused)
             sharing.concluded = True
@@ -239,24 +241,23 @@ class EngineLink(Link):
 
     async def commit(self) -> None:
         await self.conclude()
-        await self._finish()
+        if self.sharing:
+            self.sharing.finish()
         await self._inner.commit()
         self._committed = True
 
     async def rollback(self) -> None:
-        await self._finish()
-        await self._inner.rollback()
-
-    async def _finish(self) -> None:
         if (sharing := self.sharing) and not sharing.over:
             await sharing.turns.wait()  # for a statement that another thread or task is running
             sharing.finish()
             sharing.turns.leave()
+        await self._inner.rollback()
 
     async def release(self) -> None:
-        self._released = True
+        self._released, self.checkout.wanted = True, self.wanted
         await self._inner.release()
-        await self._rewind_sessions()
+        if not self._committed:
+            await self._rewind_sessions()
         self._forget()
 
     async def discard(self) -> None:
@@ -268,13 +269,12 @@ class EngineLink(Link):
         with suppress(Exception):
             await self._inner.discard()
         await self.checkout.discard(broken=broken)
-        await self._rewind_sessions()
+        if not self._committed:
+            await self._rewind_sessions()
         self._forget()
 
     async def _rewind_sessions(self) -> None:
         """A session that outlives the attempt, as Flask's does, must not remember what was rolled back."""
-        if self._committed:
-            return
         for session, use in list(self.sessions.items()):
             ours = use.thread == threading.get_ident() and not session._flushing  # or follow-up work has it
             if ours and not isinstance(session.bind, Connection):

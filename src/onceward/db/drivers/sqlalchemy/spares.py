@@ -1,0 +1,43 @@
+"""Connections that skip the pool, on their way from one transaction to the next in the queue.
+
+A visit to the pool costs two greenlets under asyncio, and a round trip with `pool_pre_ping`.
+"""
+
+import time
+
+from sqlalchemy.pool import QueuePool
+
+from onceward.core.runner import ASYNC, run_sync
+from onceward.db.drivers.sqlalchemy.links import Checkout
+
+_LONGEST_AWAY_S = 1.0  # so that recycling, invalidation and dispose() reach a busy connection too
+
+
+class Spares:
+    def __init__(self, places: int) -> None:
+        self._places = places
+        self._kept: list[Checkout] = []
+
+    def admit(self, checkout: Checkout) -> None:
+        """Not if the application listens to its pool, perhaps to clean a connection between two users."""
+        pool = checkout.pool
+        listened = pool.dispatch.checkout or pool.dispatch.checkin or pool.dispatch.reset
+        if isinstance(pool, QueuePool) and not listened and checkout.dialect.name != "sqlite":
+            checkout.keep, checkout.due_back_s = self._keep, time.monotonic() + _LONGEST_AWAY_S
+
+    def _keep(self, checkout: Checkout) -> bool:
+        """Not while the pool is used up, since the rest of the application may be waiting there."""
+        if time.monotonic() > checkout.due_back_s or checkout.pool.checkedout() > self._places:
+            return False
+        self._kept.append(checkout)
+        return True
+
+    def take(self) -> Checkout | None:
+        try:
+            return self._kept.pop() if self._kept else None
+        except IndexError:  # another thread was quicker
+            return None
+
+    def give_back(self) -> None:
+        while checkout := self.take():
+            (ASYNC.spawn if checkout.dialect.is_async else run_sync)(checkout.check_in())
