@@ -1,0 +1,83 @@
+"""A connection goes straight to the next transaction in the queue, unless the application could tell."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+from sqlalchemy import event
+
+from onceward.db.drivers.sqlalchemy import spares
+from tests.sqlalchemy.engines import App
+
+pytestmark = pytest.mark.databases("postgres", "mysql")
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.002)
+
+
+@asynccontextmanager
+async def one_place(package, url, monkeypatch, longest_away_s=3600):
+    monkeypatch.setattr(spares, "_LONGEST_AWAY_S", longest_away_s)
+    async with App(package, url, pool_size=2, max_overflow=0) as app:
+        await app.create_tables()
+        pool, app.visits = app.engine.pool, []
+        connect = pool.connect_apart
+        pool.connect_apart = lambda: app.visits.append(1) or connect()
+        yield app
+        await until(lambda: pool.checkedout() == 0)
+
+
+async def run_three_in_a_queue(app):
+    """Gives how often they went to the pool."""
+    gate = app.once._store.write_gate
+    await gate.enter(app.once._store.loop_runner, "other")
+    queued = asyncio.gather(*(app.run(lambda conn, name=name: app.note(name)) for name in "abc"))
+    await until(lambda: gate._waiting.size == 3)
+    app.visits.clear()
+    gate.leave("other")
+    await queued
+    visits = len(app.visits)
+    assert await app.notes() == ["a", "b", "c"]
+    return visits
+
+
+async def test_a_queue_shares_one_visit_to_the_pool(package, url, monkeypatch):
+    async with one_place(package, url, monkeypatch) as app:
+        assert await run_three_in_a_queue(app) == 1
+
+
+@pytest.mark.parametrize("listened_to", ["checkout", "checkin", "reset"])
+async def test_a_pools_listeners_see_every_transaction(package, url, monkeypatch, listened_to):
+    async with one_place(package, url, monkeypatch) as app:
+        event.listen(app.engine, listened_to, lambda connection, record, *more: None)
+        assert await run_three_in_a_queue(app) == 3
+
+
+async def test_a_connection_that_has_long_been_away_goes_back(package, url, monkeypatch):
+    async with one_place(package, url, monkeypatch, longest_away_s=-1) as app:
+        assert await run_three_in_a_queue(app) == 3
+
+
+async def test_the_rest_of_the_application_gets_its_turn_at_a_pool_that_is_used_up(package, url, monkeypatch):
+    async with one_place(package, url, monkeypatch) as app:
+        other = await app.call(app.engine.connect)
+        assert await run_three_in_a_queue(app) == 3
+        await app.call(other.close)
+
+
+async def test_a_spare_goes_back_if_its_taker_gives_up(package, url, monkeypatch):
+    async with one_place(package, url, monkeypatch) as app:
+        store = app.once._store
+        gate = store.write_gate
+        await gate.enter(store.loop_runner, "other")
+        first = asyncio.ensure_future(app.run(lambda conn: None))
+        await until(lambda: gate.has_queue)
+        taker = asyncio.ensure_future(gate.enter(store.loop_runner, "alice"))
+        await until(lambda: gate._waiting.size == 2)
+        gate.leave("other")
+        await asyncio.gather(first, taker)
+        assert app.engine.pool.checkedout() == 1
+        gate.leave("alice")
