@@ -18,6 +18,7 @@ STACKS = (
     ),
 )
 THREADS = 4
+CREDENTIALS = {"Authorization": "Bearer bench"}
 
 
 @contextlib.contextmanager
@@ -30,7 +31,8 @@ def site(stack: str, protected: bool, stage: Stage) -> Iterator[TransferServer]:
         else:
             server = uvicorn("bench.apps.adapters:fastapi_app", "--factory", env=env)
         with server as process:
-            yield TransferServer(process, stage.settings, partial(read_books, url), replays=protected)
+            books = partial(read_books, url)
+            yield TransferServer(process, stage.settings, books, headers=CREDENTIALS, replays=protected)
 
 
 CONTESTANTS = {"asgi-plain": partial(handler, "unprotected"), "asgi": partial(handler, "onceward-middleware")}

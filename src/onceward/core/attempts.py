@@ -23,7 +23,7 @@ from onceward.core.errors import OncewardError, OutcomeUnknown, Unavailable
 from onceward.core.faults import explain, unreachable
 from onceward.core.gate import Gate
 from onceward.core.ports import Fault, Link, Mode
-from onceward.core.records import Claim, Record
+from onceward.core.records import BUSY, Claim, Record
 from onceward.core.runner import Operation, Runner
 from onceward.core.signals import Ending, Trace
 from onceward.core.store import PURGE_BATCH_ROWS, Store
@@ -57,6 +57,9 @@ class Attempts:
     """
 
     transaction: Transaction
+    # What `claim_late` will probably be asked for. Claiming it as the transaction begins saves a round trip.
+    likely: Claim | None = None
+    _likely_found: Record | None = BUSY
 
     def __init__(
         self, store: Store, runner: Runner, scope: str, mode: Mode, connect: Connect | None = None
@@ -121,7 +124,10 @@ class Attempts:
             WATCHDOG.watch(link, store.dialect.ping)
             self.transaction = Transaction(store, link)
         self._active = True
-        found = await self.transaction.claim(_expecting_record(mode) if expects_record else mode, claims)
+        if not claims and self.likely:
+            (self._likely_found,), found = await self.transaction.claim(mode, (self.likely,)), []
+        else:
+            found = await self.transaction.claim(_expecting_record(mode) if expects_record else mode, claims)
         if link:
             link.start(self.transaction)
             link.deadline_s = math.inf
@@ -132,14 +138,20 @@ class Attempts:
 
     async def claim_late(self, claim: Claim) -> Record | None:
         """Claim in a transaction that began without a key. On an error, call `fail`."""
-        self._allow(self._claim_limit_s)
-        with self.runner.limit(self._claim_limit_s + _GRACE_S):
-            record = await self.runner.io(self.transaction.claim_late(claim))
-        self._allow(math.inf)
+        if claim == self.likely and self._likely_found is not BUSY:
+            record = self._likely_found
+        else:
+            self._allow(self._claim_limit_s)
+            with self.runner.limit(self._claim_limit_s + _GRACE_S):
+                record = await self.runner.io(self.transaction.claim_late(claim))
+            self._allow(math.inf)
         if self._trace:
             self._trace.claimed((claim,), (record,))
         self._unconfirmed = record is not None and record.unconfirmed
         return record
+
+    def holds_already(self, claim: Claim) -> bool:
+        return claim == self.likely and self._likely_found is None
 
     async def run_own(self, statements: Operation[T]) -> T:
         """Run Onceward's own statements, and do not wait for ever on a server that has gone silent."""

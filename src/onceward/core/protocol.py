@@ -87,7 +87,7 @@ class Turn:
         """Try once for a key in the open, keyless transaction. If refused, end that and call `claim`."""
         flights = self._store.flights
         self._claim, self._flight = claim, flights.lead(claim.identity)
-        if self._flight is None and flights.busy(claim.identity):
+        if self._flight is None and flights.busy(claim.identity) and not self._attempts.holds_already(claim):
             return BUSY
         record = await self._attempts.claim_late(claim)
         if record is not None and not _in_flight(claim, record):

@@ -13,6 +13,7 @@ from onceward.core.records import Answer
 from onceward.core.runner import Runner
 from onceward.core.settings import Settings
 from onceward.core.store import Store
+from onceward.web.callers import Callers
 from onceward.web.late import Guarded, lobby_for
 
 log = logging.getLogger("onceward")
@@ -61,12 +62,14 @@ class Binding:
 
     def __init__(self, store: Store, runner: Runner) -> None:
         self.store, self._runner, self._lobby = store, runner, lobby_for(store)
+        self._callers = Callers()
         self._guarded: dict[Protection, Guarded] = {}
 
     def guarded(self, protection: Protection) -> Guarded:
         if (guarded := self._guarded.get(protection)) is None:
             route = Route.of(self.store.settings, protection.effects, **protection.options)
-            guarded = self._guarded[protection] = Guarded(self.store, self._runner, route, self._lobby)
+            guarded = Guarded(self.store, self._runner, route, self._lobby, self._callers)
+            self._guarded[protection] = guarded
         return guarded
 
 

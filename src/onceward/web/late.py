@@ -27,6 +27,7 @@ from onceward.core.records import BUSY, Answer, Claim, decode_result
 from onceward.core.runner import Operation, Runner
 from onceward.core.store import Store
 from onceward.core.transaction import CURRENT, Phase, Transaction
+from onceward.web.callers import Callers
 from onceward.web.exchanges import open_exchange
 
 
@@ -42,8 +43,9 @@ def is_undone(exchange: "Exchange | LateExchange", status: int) -> bool:
 class Guarded:
     """A protected route on one database, and what has been learned of its authentication."""
 
-    def __init__(self, store: Store, runner: Runner, route: Route, lobby: Gate) -> None:
+    def __init__(self, store: Store, runner: Runner, route: Route, lobby: Gate, callers: Callers) -> None:
         self.store, self.runner, self.route, self.lobby = store, runner, route, lobby
+        self.callers = callers
         self.authentication_queries: bool | None = None
 
 
@@ -155,6 +157,9 @@ class LateExchange:
     async def _begin_keyless(self) -> None:
         route = self._guarded.route
         self._keyless = Attempts(self._store, self._runner, self._line, self._store.handler_mode)
+        if self.key is Key.UNKNOWN and isinstance(self._claim, Claim):
+            caller = self._guarded.callers.likely(self._line)
+            self._keyless.likely = Claim(caller, *self._claim[1:]) if caller else None
         self._turn = _LateTurn(self._keyless, None, route.wait_s)
         self._exchange = Exchange(route, self._turn, self._runner, keyed=False)
         await self._exchange.replay()
@@ -197,6 +202,7 @@ class LateExchange:
         self.key = Key.HELD
         if claim is None:
             return
+        guarded.callers.confirm(self._line, claim.scope)
         self.key, self._exchange = Key.WANTED, Exchange(guarded.route, turn, self._runner, keyed=True)
         try:
             record = await turn.claim_late(claim)
@@ -295,6 +301,8 @@ class LateExchange:
 
     async def close(self) -> None:
         self._leave_lobby()
+        if self._caller is None and self._keyless and self._keyless.likely:
+            self._guarded.callers.doubt(self._line)
         if self._not_begun:
             self._not_begun.phase = Phase.ANSWERED
         if self._exchange:

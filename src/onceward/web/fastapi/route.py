@@ -22,13 +22,13 @@ from onceward.web.asgi_call import (
     body_once,
     send_answer,
 )
+from onceward.web.callers import line_for
 from onceward.web.decorator import SAFE_METHODS, Protection
 from onceward.web.fastapi.endpoint import PASS, Pass
 from onceward.web.fastapi.order import check_order
 from onceward.web.fastapi.review import Review
 from onceward.web.late import Guarded, HandlerSkipped, LateExchange
 
-# Before authentication, these tell callers apart well enough to take turns.
 _CREDENTIALS = (b"authorization", b"cookie", b"x-api-key")
 
 
@@ -56,7 +56,7 @@ class ProtectedRoute:
         guarded = self._guarded(scope)
         scope.setdefault("state", {})
         call = ProtectedCall(guarded.store, guarded.route, scope, receive, send)
-        line = str(hash(tuple(map(call.headers.get, _CREDENTIALS))))
+        line = line_for(*map(call.headers.get, _CREDENTIALS))
         claim: Claim | OncewardError | None
         try:
             try:

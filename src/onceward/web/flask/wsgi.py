@@ -21,6 +21,7 @@ from onceward.core.keys import split_joined
 from onceward.core.records import Answer, Claim
 from onceward.core.runner import run_sync
 from onceward.core.transaction import CURRENT
+from onceward.web.callers import line_for
 from onceward.web.decorator import SAFE_METHODS, Binding, Decorator, Handler, Protection, protection_of
 from onceward.web.late import LateExchange, is_undone
 
@@ -29,6 +30,7 @@ StartResponse = Callable[..., Any]
 
 PASS = "onceward.pass"
 _READ_BYTES = 1 << 16
+_CREDENTIALS = ("HTTP_AUTHORIZATION", "HTTP_COOKIE", "HTTP_X_API_KEY")
 
 
 @dataclass(slots=True)
@@ -144,7 +146,7 @@ class ProtectedViews:
     ) -> Iterable[bytes]:
         guarded = self._binding.guarded(protection)
         body = _read_body(environ, guarded.route)
-        line = str(hash((environ.get("HTTP_AUTHORIZATION"), environ.get("HTTP_COOKIE"))))
+        line = line_for(*map(environ.get, _CREDENTIALS))
         exchange = LateExchange(guarded, _claim(environ, path, guarded.route, body), line)
         _end_outer_session(self._app)
         pristine = dict(environ)
