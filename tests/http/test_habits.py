@@ -5,6 +5,7 @@ from typing import Annotated
 
 import httpx
 import pytest
+from anyio.to_thread import current_default_thread_limiter
 from fastapi import BackgroundTasks, Depends, HTTPException, UploadFile
 from flask import Flask
 from flask_sqlalchemy import SQLAlchemy
@@ -213,3 +214,24 @@ def test_a_background_task_on_the_requests_session_leaks_nothing_and_loses_nothi
         assert shop.engine.pool.checkedout() == 0
         assert shop.notes.count("receipt") == number * commits
         assert caplog.text.count("commit in the task") == number * (not commits)
+
+
+async def test_requests_that_wait_for_a_row_leave_a_thread_to_the_one_that_has_it(postgres_url):
+    """FastAPI takes a thread again to check a sync endpoint's answer, when the row is still locked."""
+    current_default_thread_limiter().total_tokens = 4
+    with open_shop(postgres_url, pool_size=20) as shop:
+        with shop.engine.begin() as connection:
+            connection.execute(note(""))
+        api = Api(shop)
+
+        @api.route()
+        def handler(session: api.Session) -> dict[str, int]:
+            session.execute(text("UPDATE notes SET note = note || 'x'"))
+            session.commit()
+            return {}
+
+        transport = httpx.ASGITransport(api.app, raise_app_exceptions=False)
+        async with httpx.AsyncClient(transport=transport, base_url="http://shop") as client:
+            sent = (client.post("/", headers={"Idempotency-Key": f"{number}"}) for number in range(16))
+            assert [answer.status_code for answer in await asyncio.gather(*sent)] == [201] * 16
+        assert shop.notes == ["x" * 16]

@@ -107,12 +107,19 @@ class Gate:
         self, places: int, max_queue: int, timeout_s: float, on_vacancy: Callable[[], object] = tuple
     ) -> None:
         """`on_vacancy` is called when a place is left and nobody takes it."""
-        self._free, self._on_vacancy = places, on_vacancy
-        self._reserved = int(places >= _LEAST_PLACES_TO_RESERVE_ONE)
+        self._places = self._free = places
+        self._on_vacancy = on_vacancy
         self._held: dict[Hashable, int] = {}
         self._timeout_s = timeout_s
         self._waiting: FairQueue[_Ticket] = FairQueue(max_queue)
         self._lock = threading.Lock()
+        self.narrow(places)
+
+    def narrow(self, most_places: int) -> None:
+        with self._lock:
+            fewer = max(self._places - most_places, 0)
+            self._places, self._free = self._places - fewer, self._free - fewer
+            self._reserved = int(self._places >= _LEAST_PLACES_TO_RESERVE_ONE)
 
     async def enter(self, runner: Runner, scope: str) -> None:
         with self._lock:

@@ -1,14 +1,18 @@
 """FastAPI: one `Idempotency` for the application, and its decorator under each route's own."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Unpack
 
+from anyio.to_thread import current_default_thread_limiter
 from fastapi import FastAPI, Request, Response, routing
 from starlette.routing import BaseRoute
 
 from onceward.api import AsyncOnceward, Onceward
 from onceward.core.errors import OncewardError, SetupError
 from onceward.core.http import Effects, RouteOptions
+from onceward.core.runner import SYNC
+from onceward.core.store import Store
 from onceward.web.asgi_call import App, Receive, Scope, Send
 from onceward.web.asgi_lifespan import check_tables, checked_lifespan
 from onceward.web.decorator import Binding, Decorator, Handler, Protection, protection_of, report
@@ -115,6 +119,8 @@ class _Mount:
                 vars(original)["handle"] = ProtectedRoute(original.handle, protection)
             vars(original)["handle"].include(route)
             take_shortcut(route.dependant, protection)
+        if self.binding and self.binding.store.runner is SYNC:
+            _leave_threads_free(self.binding.store)
         self._installed = True
 
     def _with_mounted(self, routes: Sequence[BaseRoute]) -> Iterator[Any]:
@@ -130,6 +136,13 @@ class _Mount:
             protection = protection_of(getattr(route, "endpoint", None))
             if protection and protection.decorator is self._decorator:
                 yield route, protection
+
+
+def _leave_threads_free(store: Store) -> None:
+    """A request keeps its locks from one thread to the next, so those waiting for them must leave it one."""
+    threads = current_default_thread_limiter().total_tokens
+    if math.isfinite(threads):
+        store.write_gate.narrow(max(int(threads) // 2, 1))
 
 
 def _routes(routes: Sequence[BaseRoute]) -> list[Any]:
