@@ -157,13 +157,18 @@ class LateExchange:
     async def _begin_keyless(self) -> None:
         route = self._guarded.route
         self._keyless = Attempts(self._store, self._runner, self._line, self._store.handler_mode)
-        if self.key is Key.UNKNOWN and isinstance(self._claim, Claim):
-            caller = self._guarded.callers.likely(self._line)
-            self._keyless.likely = Claim(caller, *self._claim[1:]) if caller else None
+        self._keyless.likely = self._likely_claim()
         self._turn = _LateTurn(self._keyless, None, route.wait_s)
         self._exchange = Exchange(route, self._turn, self._runner, keyed=False)
         await self._exchange.replay()
         self.transaction = self._keyless.transaction
+
+    def _likely_claim(self) -> Claim | None:
+        caller = self._guarded.callers.likely(self._line)
+        if not (caller and self.key is Key.UNKNOWN and isinstance(self._claim, Claim)):
+            return None
+        claim = Claim(caller, *self._claim[1:])
+        return None if self._store.flights.busy(claim.identity) else claim  # a copy waits for the first
 
     async def identify(self, caller: object) -> None:
         """Call it in the context that the handler will inherit. Raises HandlerSkipped to end the pass."""
