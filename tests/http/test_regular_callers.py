@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 from functools import partial
 
 import flask
@@ -14,6 +15,7 @@ from onceward import Onceward
 from onceward.web import fastapi as for_fastapi
 from onceward.web import flask as for_flask
 from tests.http.shop import note, open_shop
+from tests.support.processes import wait_until
 
 HELD = text("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()")
 NOTHING = text("SELECT 0")
@@ -168,3 +170,17 @@ def test_a_guess_leaves_nothing_behind_however_keys_are_held(request, framework,
         sent = [("ann", "a"), ("nobody", "b"), ("ann", "b"), ("ann", "b"), ("bob", "c"), ("ann", "c")]
         assert [bank.post(*each) for each in sent] == [FRESH, REFUSED, FRESH, REPLAYED, FRESH, FRESH]
         assert shop.notes == ["paid"] * 4 + ["refused"]
+
+
+def test_an_early_claim_that_lapsed_during_authentication_is_made_again(shop, framework):
+    bank = Bank(shop, framework, Onceward(shop.engine, claim_timeout=2))
+    elsewhere, paid = Bank(shop, framework, Onceward(shop.engine)), []
+    assert bank.post("ann", "first") == FRESH
+
+    def stall_until_a_copy_has_paid():
+        bank.while_authenticating = lambda: None
+        with ThreadPoolExecutor() as threads:
+            Context().run(threads.submit, wait_until, lambda: elsewhere.post("ann", "k") == FRESH).result()
+
+    bank.while_authenticating, bank.while_paying = stall_until_a_copy_has_paid, lambda: paid.append("again")
+    assert (bank.post("ann", "k"), paid, shop.notes) == (REPLAYED, [], ["paid"] * 2)

@@ -19,9 +19,9 @@ async def until(condition):
 
 
 @asynccontextmanager
-async def one_place(package, url, monkeypatch, longest_away_s=3600):
+async def one_place(package, url, monkeypatch, longest_away_s=3600, pool_size=2):
     monkeypatch.setattr(spares, "_LONGEST_AWAY_S", longest_away_s)
-    async with App(package, url, pool_size=2, max_overflow=0) as app:
+    async with App(package, url, pool_size=pool_size, max_overflow=0) as app:
         await app.create_tables()
         pool, app.visits = app.engine.pool, []
         connect = pool.connect_apart
@@ -81,3 +81,8 @@ async def test_a_spare_goes_back_if_its_taker_gives_up(package, url, monkeypatch
         await asyncio.gather(first, taker)
         assert app.engine.pool.checkedout() == 1
         gate.leave("alice")
+
+
+async def test_a_pools_only_connection_always_goes_back(package, url, monkeypatch):
+    async with one_place(package, url, monkeypatch, pool_size=1) as app:
+        assert await run_three_in_a_queue(app) == 3

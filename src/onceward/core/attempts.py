@@ -60,6 +60,7 @@ class Attempts:
     # What `claim_late` will probably be asked for. Claiming it as the transaction begins saves a round trip.
     likely: Claim | None = None
     _likely_found: Record | None = BUSY
+    _likely_until_s = 0.0
 
     def __init__(
         self, store: Store, runner: Runner, scope: str, mode: Mode, connect: Connect | None = None
@@ -126,6 +127,7 @@ class Attempts:
         self._active = True
         if not claims and self.likely:
             (self._likely_found,), found = await self.transaction.claim(mode, (self.likely,)), []
+            self._likely_until_s = time.monotonic() + mode.claim_timeout_ms / 2000
         else:
             found = await self.transaction.claim(_expecting_record(mode) if expects_record else mode, claims)
         if link:
@@ -138,9 +140,7 @@ class Attempts:
 
     async def claim_late(self, claim: Claim) -> Record | None:
         """Claim in a transaction that began without a key. On an error, call `fail`."""
-        if claim == self.likely and self._likely_found is not BUSY:
-            record = self._likely_found
-        else:
+        if (record := self._found_early(claim)) is BUSY:
             self._allow(self._claim_limit_s)
             with self.runner.limit(self._claim_limit_s + _GRACE_S):
                 record = await self.runner.io(self.transaction.claim_late(claim))
@@ -151,7 +151,13 @@ class Attempts:
         return record
 
     def holds_already(self, claim: Claim) -> bool:
-        return claim == self.likely and self._likely_found is None
+        return self._found_early(claim) is None
+
+    def _found_early(self, claim: Claim) -> Record | None:
+        """BUSY means ask again, which is also how a claim that may have lapsed since is found out."""
+        if claim != self.likely or time.monotonic() > self._likely_until_s:
+            return BUSY
+        return BUSY if self.transaction.fault or self.transaction.link.broken() else self._likely_found
 
     async def run_own(self, statements: Operation[T]) -> T:
         """Run Onceward's own statements, and do not wait for ever on a server that has gone silent."""

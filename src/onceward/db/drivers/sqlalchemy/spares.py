@@ -22,7 +22,8 @@ class Spares:
         """Not if the application listens to its pool, perhaps to clean a connection between two users."""
         pool = checkout.pool
         listened = pool.dispatch.checkout or pool.dispatch.checkin or pool.dispatch.reset
-        if isinstance(pool, QueuePool) and not listened and checkout.dialect.name != "sqlite":
+        has_others = isinstance(pool, QueuePool) and (pool.size() > 1 or pool._max_overflow)
+        if has_others and not listened and checkout.dialect.name != "sqlite":
             checkout.keep, checkout.due_back_s = self._keep, time.monotonic() + _LONGEST_AWAY_S
 
     def _keep(self, checkout: Checkout) -> bool:
