@@ -259,7 +259,7 @@ class LateExchange:
         self._verdict = answer
 
     def check_answer_size(self, size_bytes: int) -> None:
-        if size_bytes > self._guarded.route.max_result_bytes and self._exchange and self.key is Key.HELD:
+        if self._exchange and self.key is Key.HELD:
             self._exchange.check_answer_size(size_bytes)
 
     def settle(self, answer: Answer, *, handled: bool = True) -> Operation[bool]:

@@ -1,7 +1,7 @@
 """Makes the scope and the claim one dependency, where nobody could tell the difference.
 
 FastAPI walks a dependency each time it is named, even when it has the value. The claim, which names the
-scope, would so cost two walks more than the unprotected endpoint makes: a tenth of a light request's time.
+scope, would so cost two walks more than the unprotected endpoint makes.
 """
 
 import dataclasses

@@ -240,7 +240,7 @@ class Cursor:
         party = lease.party
         if not party.changed:
             party.changed = kind is CALL or (kind is WRITE and bool(self.rowcount or self.description))
-        if lease.autocommit and lease.commits_each_statement:
+        if lease.commits_each_statement:
             lease.commit()
         return self
 
