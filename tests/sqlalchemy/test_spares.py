@@ -8,14 +8,9 @@ from sqlalchemy import event
 
 from onceward.db.drivers.sqlalchemy import spares
 from tests.sqlalchemy.engines import App
+from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.databases("postgres", "mysql")
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.002)
 
 
 @asynccontextmanager
@@ -27,7 +22,7 @@ async def one_place(package, url, monkeypatch, longest_away_s=3600, pool_size=2)
         connect = pool.connect_apart
         pool.connect_apart = lambda: app.visits.append(1) or connect()
         yield app
-        await until(lambda: pool.checkedout() == 0)
+        await asyncio.to_thread(wait_until, lambda: pool.checkedout() == 0)
 
 
 async def run_three_in_a_queue(app):
@@ -35,7 +30,7 @@ async def run_three_in_a_queue(app):
     gate = app.once._store.write_gate
     await gate.enter(app.once._store.loop_runner, "other")
     queued = asyncio.gather(*(app.run(lambda conn, name=name: app.note(name)) for name in "abc"))
-    await until(lambda: gate._waiting.size == 3)
+    await asyncio.to_thread(wait_until, lambda: gate._waiting.size == 3)
     app.visits.clear()
     gate.leave("other")
     await queued
@@ -74,9 +69,9 @@ async def test_a_spare_goes_back_if_its_taker_gives_up(package, url, monkeypatch
         gate = store.write_gate
         await gate.enter(store.loop_runner, "other")
         first = asyncio.ensure_future(app.run(lambda conn: None))
-        await until(lambda: gate.has_queue)
+        await asyncio.to_thread(wait_until, lambda: gate.has_queue)
         taker = asyncio.ensure_future(gate.enter(store.loop_runner, "alice"))
-        await until(lambda: gate._waiting.size == 2)
+        await asyncio.to_thread(wait_until, lambda: gate._waiting.size == 2)
         gate.leave("other")
         await asyncio.gather(first, taker)
         assert app.engine.pool.checkedout() == 1

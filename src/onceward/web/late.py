@@ -262,21 +262,16 @@ class LateExchange:
         if self._exchange and self.key is Key.HELD:
             self._exchange.check_answer_size(size_bytes)
 
-    def settle(self, answer: Answer, *, handled: bool = True) -> Operation[bool]:
-        if self._is_void() or self._exchange is None:
-            return self._settle_without_key(answer)
+    async def settle(self, answer: Answer, *, handled: bool = True) -> bool:
+        if self._is_void():
+            denied = self.key is Key.DECIDED and answer.status in DENIALS and not self._skipped
+            await self._end_void_pass()
+            return denied
         if self._external and not self.entered:  # nothing was attempted, so only a refusal to record is kept
             handled = answer.status in self._guarded.route.recorded_statuses
         if self._turn:
             self._turn.refused = 400 <= answer.status < 500 and answer.status != 412
-        return self._exchange.settle(answer, handled=handled)
-
-    async def _settle_without_key(self, answer: Answer) -> bool:
-        if not self._is_void():
-            return True
-        denied = self.key is Key.DECIDED and answer.status in DENIALS and not self._skipped
-        await self._end_void_pass()
-        return denied
+        return self._exchange is None or await self._exchange.settle(answer, handled=handled)
 
     async def abandon(self, error: Exception | None) -> bool:
         if self._is_void():

@@ -1,7 +1,7 @@
 """The part that runs around FastAPI's handling of a protected route."""
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from functools import partial
 from typing import Any
 
@@ -87,13 +87,13 @@ class ProtectedRoute:
         scope[PASS] = Pass(exchange, self._protection)
         answering = False
 
-        def send_checked(message: Message) -> Awaitable[None]:
+        async def send_checked(message: Message) -> None:
             nonlocal answering
             if message["type"] == "http.response.start":
                 answering = True
                 if not exchange.entered and message["status"] not in DENIALS:
-                    return self._review_and_send(exchange, scope, body, partial(send, message))
-            return send(message)
+                    await self._review(exchange, scope, body)
+            await send(message)
 
         try:
             await self._handle(scope, receive, send_checked)
@@ -103,9 +103,3 @@ class ProtectedRoute:
             raise
         finally:
             del scope[PASS]
-
-    async def _review_and_send(
-        self, exchange: LateExchange, scope: Scope, body: bytes, send: Callable[[], Awaitable[None]]
-    ) -> None:
-        await self._review(exchange, scope, body)
-        await send()

@@ -88,7 +88,7 @@ class Sharing:
         if journal.spare is None and not journal.on_top(party):
             self.drive(self._take_savepoint())
         if kind is not READ:
-            party.worker = self.turns.holder
+            party.worker = self.turns.worker()
             try:
                 journal.add(party, kind, sql)
             except SetupError as error:

@@ -256,8 +256,7 @@ class EngineLink(Link):
     async def release(self) -> None:
         self._released, self.checkout.wanted = True, self.wanted
         await self._inner.release()
-        if not self._committed:
-            await self._rewind_sessions()
+        await self._rewind_sessions()
         self._forget()
 
     async def discard(self) -> None:
@@ -269,12 +268,13 @@ class EngineLink(Link):
         with suppress(Exception):
             await self._inner.discard()
         await self.checkout.discard(broken=broken)
-        if not self._committed:
-            await self._rewind_sessions()
+        await self._rewind_sessions()
         self._forget()
 
     async def _rewind_sessions(self) -> None:
         """A session that outlives the attempt, as Flask's does, must not remember what was rolled back."""
+        if self._committed:
+            return
         for session, use in list(self.sessions.items()):
             ours = use.thread == threading.get_ident() and not session._flushing  # or follow-up work has it
             if ours and not isinstance(session.bind, Connection):

@@ -9,7 +9,6 @@ from sqlalchemy.util import await_only
 
 class ThreadTurns:
     worker = staticmethod(threading.get_ident)
-    holder = property(lambda _: threading.get_ident())
 
     def __init__(self) -> None:
         lock = threading.RLock()
@@ -29,23 +28,25 @@ class TaskTurns:
     """A fair lock that a task may take again, and that is nearly always free. `take` is for greenlets."""
 
     def __init__(self) -> None:
-        self.holder: object = None
+        self._holder: object = None
         self._depth = 0
         self._waiting: list[tuple[object, asyncio.Future[None]]] = []
 
     def take(self) -> None:
-        task = asyncio.current_task()
-        if self._depth and self.holder is not task:
+        if not self._try():
             await_only(self._queue_up())
-        else:
-            self.holder = task
-            self._depth += 1
 
     async def wait(self) -> None:
-        if self._depth and self.holder is not asyncio.current_task():
+        if not self._try():
             await self._queue_up()
-        else:
-            self.take()
+
+    def _try(self) -> bool:
+        task = asyncio.current_task()
+        if self._depth and self._holder is not task:
+            return False
+        self._holder = task
+        self._depth += 1
+        return True
 
     async def _queue_up(self) -> None:
         turn = asyncio.get_running_loop().create_future()
@@ -62,7 +63,7 @@ class TaskTurns:
         while self._waiting and not self._depth:
             task, turn = self._waiting.pop(0)
             if not turn.cancelled():
-                self.holder, self._depth = task, 1
+                self._holder, self._depth = task, 1
                 turn.set_result(None)
 
     def worker(self) -> object:
