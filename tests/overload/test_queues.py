@@ -11,7 +11,7 @@ from onceward.core.flights import Flights
 from onceward.core.gate import Budget, Gate
 from onceward.core.records import Record
 from onceward.core.runner import ASYNC
-from onceward.web import asgi_call
+from onceward.web import asgi_upload
 from onceward.web.asgi import IdempotencyMiddleware
 from tests.overload.crowd import until
 from tests.support.postgres import query
@@ -124,7 +124,7 @@ async def test_a_scope_that_keeps_asking_for_a_locked_row_is_batched_apart(postg
 async def test_clients_that_stall_and_hooks_that_hang_keep_no_connection_or_allowance(
     sqlite_url, monkeypatch
 ):
-    monkeypatch.setattr(asgi_call, "_SILENT_UPLOAD_S", 0.01)
+    monkeypatch.setattr(asgi_upload, "_SILENT_UPLOAD_S", 0.01)
     never, statuses = asyncio.Event(), []
 
     async def app(scope, receive, send):

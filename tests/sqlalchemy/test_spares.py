@@ -30,7 +30,7 @@ async def run_three_in_a_queue(app):
     gate = app.once._store.write_gate
     await gate.enter(app.once._store.loop_runner, "other")
     queued = asyncio.gather(*(app.run(lambda conn, name=name: app.note(name)) for name in "abc"))
-    await asyncio.to_thread(wait_until, lambda: gate._waiting.size == 3)
+    await asyncio.to_thread(wait_until, lambda: gate.waiting.size == 3)
     app.visits.clear()
     gate.leave("other")
     await queued
@@ -69,9 +69,9 @@ async def test_a_spare_goes_back_if_its_taker_gives_up(package, url, monkeypatch
         gate = store.write_gate
         await gate.enter(store.loop_runner, "other")
         first = asyncio.ensure_future(app.run(lambda conn: None))
-        await asyncio.to_thread(wait_until, lambda: gate.has_queue)
+        await asyncio.to_thread(wait_until, lambda: gate.waiting.size)
         taker = asyncio.ensure_future(gate.enter(store.loop_runner, "alice"))
-        await asyncio.to_thread(wait_until, lambda: gate._waiting.size == 2)
+        await asyncio.to_thread(wait_until, lambda: gate.waiting.size == 2)
         gate.leave("other")
         await asyncio.gather(first, taker)
         assert app.engine.pool.checkedout() == 1

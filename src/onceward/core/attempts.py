@@ -17,7 +17,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from operator import attrgetter
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from onceward.core.errors import OncewardError, OutcomeUnknown, Unavailable
 from onceward.core.faults import explain, unreachable
@@ -28,6 +28,7 @@ from onceward.core.runner import Operation, Runner
 from onceward.core.signals import Ending, Trace
 from onceward.core.store import PURGE_BATCH_ROWS, Store
 from onceward.core.transaction import (
+    ANSWERED,
     CLEANUP_TIMEOUT_S,
     KeyTaken,
     NestedTransaction,
@@ -35,6 +36,7 @@ from onceward.core.transaction import (
     Transaction,
     current,
 )
+from onceward.core.transient import Transient
 from onceward.core.watchdog import TICK_S, WATCHDOG
 
 log = logging.getLogger("onceward")
@@ -50,47 +52,52 @@ _PURGE_MODE = Mode("read-committed")
 _UNCONFIRMED = attrgetter("unconfirmed")
 
 
-class Attempts:
+class Attempts(Transient):
     """Call `begin`, then end that attempt with `commit`, `fail` or `finish`. Always `close`.
 
     An adapter whose framework owns the connection passes `connect`, and admits its requests itself.
     """
 
-    transaction: Transaction
+    store: Store
+    runner: Runner
+    _scope: str
+    _mode: Mode
+    _connect: Connect | None = None
     # What `claim_late` will probably be asked for. Claiming it as the transaction begins saves a round trip.
     likely: Claim | None = None
     _likely_found: Record | None = BUSY
-    _likely_until_s = 0.0
+    _likely_until_s: float = 0.0
+    outer: Transaction | None = None
+    transaction: Transaction = cast(Transaction, None)  # until `begin`
+    _failures: int = 0
+    _link: Link | None = None
+    _gate: Gate | None = None
+    _trace: Trace | None = None
+    _active: bool = False
+    _unconfirmed: bool = False
+    _committed: bool = False
 
-    def __init__(
-        self, store: Store, runner: Runner, scope: str, mode: Mode, connect: Connect | None = None
-    ) -> None:
-        self.store, self.runner = store, runner
-        self.outer = None if connect else current(store.driver.source)
-        self._scope, self._mode, self._connect = scope, mode, connect
-        self._claim_limit_s = DATABASE_TIMEOUT_S + mode.lock_timeout_ms / 1000
-        self._failures = 0
-        self._link: Link | None = None
-        self._gate: Gate | None = None
-        self._trace: Trace | None = None
-        self._active = self._unconfirmed = self._committed = False
+    def __post_init__(self) -> None:
+        if self._connect is None:
+            self.outer = current(self.store.driver.source)
 
     async def begin(self, claims: Sequence[Claim], *, expects_record: bool = False) -> list[Record | None]:
-        started_s = time.monotonic()
+        store, runner, started_s = self.store, self.runner, time.monotonic()
+        limit_s = _claim_limit_s(self._mode)
         while True:
-            if self.store.start_trace:
-                self._trace = self.store.start_trace()
-            if self.outer is None and self._connect is None and self._gate is None:
-                gate = self.store.read_gate if self._mode.read_only else self.store.write_gate
+            if store.start_trace:
+                self._trace = store.start_trace()
+            if not (self.outer or self._connect or self._gate):
+                gate = store.read_gate if self._mode.read_only else store.write_gate
                 try:
-                    await gate.enter(self.runner, self._scope)
+                    await gate.enter(runner, self._scope)
                 except Unavailable:
-                    self.store.counts["overloads"] += 1
+                    store.counts["overloads"] += 1
                     raise
                 self._gate = gate
             try:
-                with self.runner.limit(self._claim_limit_s + _GRACE_S):
-                    return await self.runner.io(self._begin(claims, expects_record))
+                with runner.limit(limit_s + _GRACE_S):
+                    return await runner.io(self._begin(claims, expects_record, limit_s))
             except Exception as error:
                 # A pooled connection may have died while idle. Nothing has run, so try another.
                 stale = self._link is not None and self._fault(error) is Fault.LOST
@@ -114,35 +121,39 @@ class Attempts:
         finally:
             self._gate = gate
 
-    async def _begin(self, claims: Sequence[Claim], expects_record: bool) -> list[Record | None]:
+    async def _begin(
+        self, claims: Sequence[Claim], expects_record: bool, limit_s: float
+    ) -> list[Record | None]:
         store, mode, link = self.store, self._mode, None
-        if self.outer is not None:
-            self.transaction = NestedTransaction(self.outer)
+        if outer := self.outer:
+            transaction: Transaction = NestedTransaction(
+                outer.store, outer.link, outer.link.new_hooks(), outer=outer
+            )
         else:
             connecting = self._connect() if self._connect else store.driver.connect(read_only=mode.read_only)
             self._link = link = await connecting
-            link.on_lost, link.deadline_s = self._leave_gate, time.monotonic() + self._claim_limit_s
+            link.on_lost, link.deadline_s = self._leave_gate, time.monotonic() + limit_s
             WATCHDOG.watch(link, store.dialect.ping)
-            self.transaction = Transaction(store, link)
-        self._active = True
-        if not claims and self.likely:
-            (self._likely_found,), found = await self.transaction.claim(mode, (self.likely,)), []
+            transaction = Transaction(store, link, link.new_hooks())
+        self.transaction, self._active = transaction, True
+        if self.likely and not claims:
+            (self._likely_found,), found = await transaction.claim(mode, (self.likely,)), []
             self._likely_until_s = time.monotonic() + mode.claim_timeout_ms / 2000
         else:
-            found = await self.transaction.claim(_expecting_record(mode) if expects_record else mode, claims)
+            found = await transaction.claim(_expecting_record(mode) if expects_record else mode, claims)
         if link:
-            link.start(self.transaction)
+            link.start(transaction)
             link.deadline_s = math.inf
         if self._trace:
             self._trace.claimed(claims, found)
-        self._unconfirmed = mode.read_only or any(map(_UNCONFIRMED, filter(None, found)))
+        self._unconfirmed = mode.read_only or (any(found) and any(map(_UNCONFIRMED, filter(None, found))))
         return found
 
     async def claim_late(self, claim: Claim) -> Record | None:
         """Claim in a transaction that began without a key. On an error, call `fail`."""
         if (record := self._found_early(claim)) is BUSY:
-            self._allow(self._claim_limit_s)
-            with self.runner.limit(self._claim_limit_s + _GRACE_S):
+            self._allow(limit_s := _claim_limit_s(self._mode))
+            with self.runner.limit(limit_s + _GRACE_S):
                 record = await self.runner.io(self.transaction.claim_late(claim))
             self._allow(math.inf)
         if self._trace:
@@ -161,8 +172,7 @@ class Attempts:
 
     async def run_own(self, statements: Operation[T]) -> T:
         """Run Onceward's own statements, and do not wait for ever on a server that has gone silent."""
-        limit_s = self._claim_limit_s
-        self._allow(limit_s)
+        self._allow(limit_s := _claim_limit_s(self._mode))
         try:
             with self.runner.limit(limit_s):
                 return await self.runner.io(statements)
@@ -205,27 +215,30 @@ class Attempts:
             else:
                 raise
         self._leave_gate()
-        self._end_trace("committed")
+        if self._trace:
+            self._end_trace("committed")
         if transaction.hooks:
             await self._run_hooks(transaction)
         return True
 
     async def _commit(self, results: Sequence[tuple[Claim, bytes]]) -> None:
-        transaction = self.transaction
-        self._allow(DATABASE_TIMEOUT_S)
+        transaction, link = self.transaction, self._link
+        if link:
+            link.deadline_s = time.monotonic() + DATABASE_TIMEOUT_S
         await transaction.complete(results)
-        transaction.phase, self._active = Phase.ANSWERED, False
-        link = self._link
-        if link and self._unconfirmed and not results:  # a commit that wrote has waited for the standby
+        transaction.phase, self._active = ANSWERED, False
+        if self._unconfirmed and link and not results:  # a commit that wrote has waited for the standby
             await self._confirm(link)
         self._committed = True
-        if link and link.resets:
+        if link is None:
+            return
+        if link.resets:
             await link.reset()
-        if link and results and self.store.purge_due(len(results)):
+        if results and self.store.purge_due(len(results)):
             await link.begin(_PURGE_MODE)
             self.store.counts["purged"] += await self.store.dialect.purge(link, PURGE_BATCH_ROWS)
             await link.commit()
-        await self._release()
+        await self._release(link)
 
     async def _run_hooks(self, transaction: Transaction) -> None:
         for hook in transaction.hooks:
@@ -272,14 +285,14 @@ class Attempts:
         self._end_trace("nothing-to-do")
 
     async def _finish(self) -> None:
-        self.transaction.phase, self._active = Phase.ANSWERED, False
+        self.transaction.phase, self._active = ANSWERED, False
         self._allow(DATABASE_TIMEOUT_S)
         await self.transaction.rollback()
-        if self._link:
-            await self._link.reset()
-        if self._link and self._unconfirmed:
-            await self._confirm(self._link)
-        await self._release()
+        if link := self._link:
+            await link.reset()
+            if self._unconfirmed:
+                await self._confirm(link)
+            await self._release(link)
 
     async def _confirm(self, link: Link) -> None:
         try:
@@ -349,18 +362,23 @@ class Attempts:
             if gate:
                 gate.leave(self._scope)
 
-    async def _release(self) -> None:
-        link, self._link = self._link, None
-        if link is not None:
-            link.on_lost = None  # a reference cycle would leave every request to the garbage collector
-            link.wanted = self._gate is not None and self._gate.has_queue
-            WATCHDOG.unwatch(link)
-            await (link.discard() if self.transaction.blocks and not link.revocable else link.release())
+    def _release(self, link: Link) -> Operation[None]:
+        self._link = link.on_lost = (
+            None  # a reference cycle would leave every request to the garbage collector
+        )
+        link.wanted = self._gate is not None and self._gate.waiting.size > 0
+        WATCHDOG.unwatch(link)
+        return link.discard() if self.transaction.blocks and not link.revocable else link.release()
 
     def _leave_gate(self) -> None:
         gate, self._gate = self._gate, None
         if gate:
             gate.leave(self._scope)
+
+
+@lru_cache(64)
+def _claim_limit_s(mode: Mode) -> float:
+    return DATABASE_TIMEOUT_S + mode.lock_timeout_ms / 1000
 
 
 @lru_cache(64)

@@ -11,6 +11,8 @@ from functools import lru_cache
 from time import monotonic
 from typing import Any
 
+from onceward.core.transient import Transient
+
 _SHORTEST_TICK_S = 0.01
 
 
@@ -47,19 +49,18 @@ class Deadlines:
 deadlines_of = lru_cache(8)(Deadlines)  # one that is dropped still rings the alarms that it has
 
 
-class Timeout:
+class Timeout(Transient):
     """What `asyncio.timeout` does."""
 
-    __slots__ = ("_cancellations", "_deadlines", "_seconds", "_task")
-    _task: Any
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+    _seconds: float
+    _task: Any = None
+    _deadlines: Any = None
+    _cancellations: int = 0
 
     def __enter__(self) -> None:
-        self._task = asyncio.current_task()
-        self._cancellations = self._task.cancelling()
-        self._deadlines = deadlines = deadlines_of(self._task.get_loop())
+        task: Any = asyncio.current_task()
+        self._task, self._cancellations = task, task.cancelling()
+        self._deadlines = deadlines = deadlines_of(task.get_loop())
         deadlines.add(self, self._seconds)
 
     def __call__(self) -> None:

@@ -8,25 +8,21 @@ from collections import Counter
 from onceward.core.gate import FairQueue, overloaded
 from onceward.core.records import Identity, Record
 from onceward.core.runner import Runner, Signal
+from onceward.core.transient import Transient
 
 _REMEMBERED_KEYS = 1 << 15
 _REFUSED = Record("busy")  # told apart by identity
 
 
-class Flight:
-    __slots__ = ("busy_until_s",)
-
-    def __init__(self) -> None:
-        # The leader holds the key, or saw another process hold it. Later, it may have lost its claim.
-        self.busy_until_s = 0.0
+class Flight(Transient, gc=False):
+    # The leader holds the key, or saw another process hold it. Later, it may have lost its claim.
+    busy_until_s: float = 0.0
 
 
-class _Follower:
-    __slots__ = ("record", "signal", "waiting")
-
-    def __init__(self, signal: Signal) -> None:
-        self.signal, self.waiting = signal, True
-        self.record: Record | None = None
+class _Follower(Transient):
+    signal: Signal
+    waiting: bool = True
+    record: Record | None = None
 
     def wake(self, record: Record | None) -> None:
         self.record, self.waiting = record, False

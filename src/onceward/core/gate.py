@@ -7,8 +7,11 @@ from collections.abc import Callable, Container, Hashable
 from itertools import islice
 from typing import Generic, TypeVar
 
+from msgspec import field
+
 from onceward.core.errors import Unavailable
 from onceward.core.runner import Runner, Signal
+from onceward.core.transient import Transient
 
 T = TypeVar("T")
 
@@ -83,13 +86,10 @@ class FairQueue(Generic[T]):
             del self._lines[name]
 
 
-class _Ticket:
-    __slots__ = ("admitted", "signal", "since_s")
-
-    def __init__(self, signal: Signal) -> None:
-        self.signal = signal
-        self.since_s = time.monotonic()
-        self.admitted: bool | None = None
+class _Ticket(Transient):
+    signal: Signal
+    since_s: float = field(default_factory=time.monotonic)
+    admitted: bool | None = None
 
     def decide(self, admitted: bool) -> None:
         self.admitted = admitted
@@ -111,7 +111,7 @@ class Gate:
         self._on_vacancy = on_vacancy
         self._held: dict[Hashable, int] = {}
         self._timeout_s = timeout_s
-        self._waiting: FairQueue[_Ticket] = FairQueue(max_queue)
+        self.waiting: FairQueue[_Ticket] = FairQueue(max_queue)
         self._lock = threading.Lock()
         self.narrow(places)
 
@@ -123,10 +123,10 @@ class Gate:
 
     async def enter(self, runner: Runner, scope: str) -> None:
         with self._lock:
-            if self._admit(scope):
+            if self._free and self._admit(scope):
                 return
             ticket = _Ticket(runner.signal())
-            if refused := self._waiting.push(scope, ticket):
+            if refused := self.waiting.push(scope, ticket):
                 refused.decide(False)
         try:
             await ticket.signal.wait(self._timeout_s)
@@ -142,14 +142,10 @@ class Gate:
             self._free += 1
             if (held := self._held.pop(scope)) > 1:
                 self._held[scope] = held - 1
-            if self._waiting.size and self._admit(neediest := self._neediest()):
-                self._waiting.pop(neediest).decide(True)
+            if self.waiting.size and self._admit(neediest := self._neediest()):
+                self.waiting.pop(neediest).decide(True)
                 return
         self._on_vacancy()
-
-    @property
-    def has_queue(self) -> bool:
-        return self._waiting.size > 0
 
     def _admit(self, scope: Hashable) -> bool:
         held = self._held.get(scope, 0)
@@ -160,7 +156,7 @@ class Gate:
         return True
 
     def _neediest(self) -> Hashable:
-        lines = self._waiting.lines
+        lines = self.waiting.lines
         for scope in lines:  # it passes no more scopes than there are places
             if scope not in self._held:
                 return scope
@@ -170,15 +166,15 @@ class Gate:
         """Refuse those who have waited that long. In an outage, each would use up a timeout in turn."""
         with self._lock:
             before_s = time.monotonic() - waited_s
-            for scope, ticket in self._waiting.entries():
+            for scope, ticket in self.waiting.entries():
                 if ticket.since_s < before_s:
-                    self._waiting.remove(scope, ticket)
+                    self.waiting.remove(scope, ticket)
                     ticket.decide(False)
 
     def _withdraw(self, scope: str, ticket: _Ticket) -> bool:
         with self._lock:
             if ticket.admitted is None:
-                self._waiting.remove(scope, ticket)
+                self.waiting.remove(scope, ticket)
             return bool(ticket.admitted)
 
 

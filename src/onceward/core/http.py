@@ -2,7 +2,8 @@
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self, TypedDict, Unpack
+from operator import attrgetter
+from typing import Any, ClassVar, Literal, Self, TypedDict, Unpack, cast
 
 import msgspec
 
@@ -21,6 +22,7 @@ from onceward.core.records import Answer, Claim, decode_result, encode_result, t
 from onceward.core.runner import Runner
 from onceward.core.settings import Duration, Settings, count, milliseconds, refuse_unknown, seconds
 from onceward.core.transaction import CURRENT, Phase, Transaction
+from onceward.core.transient import Transient
 
 Effects = Literal["database", "steps", "external"]
 
@@ -149,6 +151,9 @@ def invites_retry(answer: Answer) -> bool:
 
 def _replayable(answer: Answer) -> Answer:
     given = answer.headers
+    names = "".join(by_name := dict(given))
+    if names == names.lower() and _UNREPLAYED_HEADERS.isdisjoint(by_name):
+        return answer
     headers = [(name, value) for each, value in given if (name := each.lower()) not in _UNREPLAYED_HEADERS]
     if len(headers) < len(given):
         named = ",".join(value for name, value in given if name.lower() == "connection")
@@ -157,11 +162,22 @@ def _replayable(answer: Answer) -> Answer:
     return Answer(answer.status, headers, answer.body)
 
 
-class Exchange:
+class Exchange(Transient):
     """One request's way through the protocol. `run` drives it, unless the framework calls back mid-way."""
 
-    def __init__(self, route: Route, holder: KeyHolder, runner: Runner, *, keyed: bool) -> None:
-        self._route, self.holder, self._runner, self._keyed = route, holder, runner, keyed
+    _route: Route
+    holder: KeyHolder
+    _runner: Runner
+    keyed: bool
+
+    entered: ClassVar[bool] = True  # the key is claimed after all checks, so none can refuse before it
+    transaction = cast(Transaction | None, property(attrgetter("holder.transaction")))
+
+    def abandon(self, error: Exception | None) -> Awaitable[bool]:
+        return self.holder.abandon(error)
+
+    def close(self) -> Awaitable[None]:
+        return self.holder.close()
 
     async def replay(self) -> Answer | None:
         """The recorded answer, or None when the handler should run."""
@@ -188,7 +204,7 @@ class Exchange:
                 await self._runner.io(transaction.link.conclude(refused=True))
             recorded = await self._is_recorded(answer, transaction, handled)
             most_bytes = self._route.max_result_bytes
-            result = encode_result(_replayable(answer), most_bytes) if recorded and self._keyed else b""
+            result = encode_result(_replayable(answer), most_bytes) if recorded and self.keyed else b""
         except Exception as error:
             if await self.holder.abandon(error):
                 return False
@@ -205,7 +221,7 @@ class Exchange:
             CURRENT.reset(inside)
 
     def check_answer_size(self, size_bytes: int) -> None:
-        if self._keyed and size_bytes > self._route.max_result_bytes:
+        if self.keyed and size_bytes > self._route.max_result_bytes:
             raise too_large(self._route.max_result_bytes)
 
     async def _is_recorded(self, answer: Answer, transaction: Transaction | None, handled: bool) -> bool:

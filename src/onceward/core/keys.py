@@ -13,6 +13,7 @@ _MAX_NAME_CHARACTERS = {"scope": 255, "operation": 128}
 
 # RFC 9651 section 3.3.3: printable ASCII, in which only the quote and the backslash are escaped.
 _QUOTED = re.compile(r'"((?:[ !#-\[\]-~]|\\["\\])*+)"')
+_USUAL = re.compile(rf"[!#-~]{{1,{MAX_KEY_CHARACTERS}}}")  # bare, and with nothing to strip or refuse
 _ESCAPE = re.compile(r"\\(.)")
 _LIST_MEMBER = re.compile(r',((?:[ \t]*+"(?:[^"\\]|\\.)*+")?+[^,]*+)')
 
@@ -38,6 +39,8 @@ def split_joined(value: str | None) -> list[str]:
 
 def parse_key(values: Sequence[str]) -> str | None:
     """The key that a request's `Idempotency-Key` headers give, or None if it has no such header."""
+    if len(values) == 1 and _USUAL.fullmatch(values[0]):
+        return values[0]
     if not values:
         return None
     key = unquote(values[0])

@@ -15,7 +15,8 @@ For the same reason no failure is reported until a fresh look shows that the key
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from operator import attrgetter
+from typing import Any, Protocol, cast
 
 from onceward.core.attempts import Attempts
 from onceward.core.errors import InFlight, KeyReused, OutcomeUnknown, Unavailable
@@ -33,6 +34,7 @@ from onceward.core.records import (
 )
 from onceward.core.store import Store
 from onceward.core.transaction import CURRENT, Transaction
+from onceward.core.transient import Transient
 
 Work = Callable[[Any], Awaitable[Any]]
 
@@ -59,59 +61,66 @@ class KeyHolder(Protocol):
     async def close(self) -> None: ...
 
 
-class Turn:
+class Turn(Transient):
     """The `KeyHolder` for effects in the database. Without a claim it is a plain retried transaction."""
 
-    def __init__(self, attempts: Attempts, claim: Claim | None, wait_s: float) -> None:
-        self._attempts, self._store = attempts, attempts.store
-        self._claim, self._wait_s = claim, wait_s
-        self._flight: Flight | None = None  # set while this caller leads the key in this process
-        self._known: Record | None = None
+    _attempts: Attempts
+    _claim: Claim | None
+    _wait_s: float
+    _flight: Flight | None = None  # set while this caller leads the key in this process
+    _known: Record | None = None
 
-    @property
-    def transaction(self) -> Transaction:
-        return self._attempts.transaction
+    transaction = cast(Transaction, property(attrgetter("_attempts.transaction")))
+    _store = cast(Store, property(attrgetter("_attempts.store")))
 
     async def claim(self) -> bytes | None:
-        claim = self._claim
+        attempts, claim, record = self._attempts, self._claim, self._known
         if claim is None:
-            await self._attempts.begin(())
+            await attempts.begin(())
             return None
-        record = self._known or await self._hold_or_find(claim)
         if record is None:
-            return None
+            started_s = time.monotonic()
+            # Waiting would hold up an enclosing transaction.
+            record = await self._try(claim) if attempts.outer or self._lead(claim) else BUSY
+            if record and not attempts.outer and _in_flight(claim, record):
+                record = await self._wait(claim, started_s + self._wait_s)
+            if record is None:
+                self._note_busy()
+                return None
         self._land(record)
         return answer_from(self._store.counts, claim, record)
 
     async def claim_late(self, claim: Claim) -> Record | None:
         """Try once for a key in the open, keyless transaction. If refused, end that and call `claim`."""
-        flights = self._store.flights
-        self._claim, self._flight = claim, flights.lead(claim.identity)
-        if self._flight is None and flights.busy(claim.identity) and not self._attempts.holds_already(claim):
+        self._claim, attempts = claim, self._attempts
+        if (
+            not self._lead(claim)
+            and self._store.flights.busy(claim.identity)
+            and not attempts.holds_already(claim)
+        ):
             return BUSY
-        record = await self._attempts.claim_late(claim)
+        record = await attempts.claim_late(claim)
         if record is not None and not _in_flight(claim, record):
             self._known = record
             return record
-        if self._flight:
-            self._flight.busy_until_s = time.monotonic() + self._store.mode.claim_timeout_ms / 1000
+        self._note_busy()
         return record and BUSY
 
-    async def _hold_or_find(self, claim: Claim) -> Record | None:
-        attempts, flights = self._attempts, self._store.flights
-        if attempts.outer is not None:  # waiting would hold up the enclosing transaction
-            return await self._try(claim)
-        deadline_s = time.monotonic() + self._wait_s
+    def _lead(self, claim: Claim) -> Flight | None:
+        self._flight = flight = self._flight or self._attempts.store.flights.lead(claim.identity)
+        return flight
+
+    def _note_busy(self) -> None:
+        """This caller holds the key, or saw another process hold it."""
+        if self._flight:
+            self._flight.busy_until_s = time.monotonic() + self._attempts.store.mode.claim_timeout_ms / 1000
+
+    async def _wait(self, claim: Claim, deadline_s: float) -> Record | None:
+        """For a key in flight. Its leader in this process asks the database again, and the rest follow it."""
+        runner, flights = self._attempts.runner, self._store.flights
         pause_s = _FIRST_POLL_S
         while True:
-            self._flight = self._flight or flights.lead(claim.identity)
-            if self._flight:
-                record = await self._try(claim)
-                if record is not None and not _in_flight(claim, record):
-                    return record
-                self._flight.busy_until_s = time.monotonic() + self._store.mode.claim_timeout_ms / 1000
-                if record is None:
-                    return None
+            self._note_busy()
             left_s = deadline_s - time.monotonic()
             if left_s <= 0:
                 # A leader that is only looking the key up does not make it "in flight".
@@ -119,16 +128,21 @@ class Turn:
             if pause_s == _FIRST_POLL_S:
                 self._store.counts["waits"] += 1
             if self._flight:
-                await attempts.runner.sleep(min(pause_s, left_s))
-            elif record := await flights.follow(attempts.runner, claim.identity, left_s):
+                await runner.sleep(min(pause_s, left_s))
+            elif record := await flights.follow(runner, claim.identity, left_s):
                 return record
             pause_s = min(pause_s * 2, _LONGEST_POLL_S)
+            if self._lead(claim):
+                record = await self._try(claim)
+                if record is None or not _in_flight(claim, record):
+                    return record
 
     async def _try(self, claim: Claim) -> Record | None:
-        expected = self._store.flights.seen_completed(claim.identity)
-        (record,) = await self._attempts.begin((claim,), expects_record=expected)
+        attempts = self._attempts
+        expected = attempts.store.flights.seen_completed(claim.identity)
+        (record,) = await attempts.begin((claim,), expects_record=expected)
         if record is not None:
-            await self._attempts.finish()
+            await attempts.finish()
         return record
 
     async def commit(self, result: bytes) -> bool:
@@ -143,7 +157,7 @@ class Turn:
                 return False
             raise
         if claim:
-            self._store.counts["runs"] += 1
+            self._attempts.store.counts["runs"] += 1
             self._land(Record("completed", claim.fingerprint, result))
         return True
 
@@ -161,12 +175,13 @@ class Turn:
         try:
             await self._attempts.close()
         finally:
-            self._land(None)
+            if self._flight:
+                self._land(None)
 
     def _land(self, record: Record | None) -> None:
         if self._flight and self._claim:
             self._flight = None
-            self._store.flights.land(self._claim.identity, None if record is BUSY else record)
+            self._attempts.store.flights.land(self._claim.identity, None if record is BUSY else record)
 
 
 def _in_flight(claim: Claim, record: Record) -> bool:

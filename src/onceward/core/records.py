@@ -1,7 +1,8 @@
 """What is claimed, what is stored for it, and what a stored record means for a later attempt."""
 
 from datetime import UTC, datetime
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from operator import attrgetter
+from typing import Any, Generic, Literal, TypeVar, cast
 
 import msgspec
 
@@ -13,19 +14,17 @@ Identity = tuple[str, str, str]
 State = Literal["busy", "pending", "parked", "completed", "erased"]
 
 
-class Claim(NamedTuple):
+class Claim(msgspec.Struct, frozen=True, gc=False):
     scope: str
     operation: str
     key: str
     fingerprint: bytes
     retention_ms: int
 
-    @property
-    def identity(self) -> Identity:
-        return self[:3]
+    identity = cast(Identity, property(attrgetter("scope", "operation", "key")))
 
 
-class Record(NamedTuple):
+class Record(msgspec.Struct, frozen=True, gc=False):
     """Why a key is not free. `busy` is never stored: it stands for another transaction's lock."""
 
     state: State

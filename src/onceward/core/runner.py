@@ -15,9 +15,12 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, null
 from inspect import isawaitable, iscoroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
+from msgspec import field
+
 from onceward.core.deadlines import Timeout, deadlines_of
 from onceward.core.errors import SetupError
 from onceward.core.threads import Threads
+from onceward.core.transient import Transient
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -132,11 +135,10 @@ class SyncRunner(Runner):
         return result
 
 
-class _LoopSignal:
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._thread = threading.get_ident()
-        self._woken: asyncio.Future[None] = self._loop.create_future()
+class _LoopSignal(Transient):
+    _woken: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    _loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    _thread: int = field(default_factory=threading.get_ident)
 
     def set(self) -> None:
         if threading.get_ident() != self._thread:

@@ -4,17 +4,20 @@ A handler's own transactions become blocks: savepoints inside this one. A block 
 "kept", as the handler would have committed it. Nothing is durable before the commit that holds the record.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from enum import Enum, auto
-from typing import Any
+from typing import Any, ClassVar
+
+from msgspec import field
 
 from onceward.core.errors import OutcomeUnknown, SetupError
 from onceward.core.ports import BASE_SAVEPOINT, Fault, Link, Mode
 from onceward.core.records import Claim, Record
 from onceward.core.runner import SYNC, Operation
 from onceward.core.store import Store
+from onceward.core.transient import Transient
 
 CLEANUP_TIMEOUT_S = 2.0
 
@@ -26,6 +29,10 @@ class Phase(Enum):
     OPEN = auto()
     ANSWERED = auto()  # over, and what follows (a background task, say) is on its own
     ABANDONED = auto()  # over, with work perhaps still running that must commit nothing
+
+
+# For what every request reads: before Python 3.12, reading a member from its enum is slow.
+OPEN, ANSWERED = Phase.OPEN, Phase.ANSWERED
 
 
 class KeyTaken(Exception):
@@ -44,7 +51,7 @@ def current(source: object) -> "Transaction | None":
     transaction = CURRENT.get()
     while transaction is not None and transaction.store.driver.source is not source:
         transaction = transaction.enclosing
-    if transaction is None or transaction.phase is Phase.ANSWERED:
+    if transaction is None or transaction.phase is ANSWERED:
         return source.open_transaction() if isinstance(source, Host) else None
     transaction.require_open()
     transaction.joined = True
@@ -58,26 +65,27 @@ def ended_early() -> SetupError:
     )
 
 
-class Transaction:
-    outermost = True  # its commit is the real one
-    other_databases: tuple[object, ...] = ()  # where the route allows commits apart from the key
+class Transaction(Transient, weakref=True):
+    outermost: ClassVar[bool] = True  # its commit is the real one
 
-    def __init__(self, store: Store, link: Link) -> None:
-        self.store = store
-        self.link = link
-        self.enclosing = CURRENT.get()
-        self.phase = Phase.OPEN
-        self.claims: Sequence[Claim] = ()
-        self.fault: Fault | None = None  # what dooms this attempt, even if the handler swallowed it
-        self.final = False  # the handler asked for its refusal to be recorded
-        self.kept = False  # the handler committed something, which may include writes
-        self.joined = False  # the application has asked for this transaction
-        self.commit_sent = self.claiming_late = False
-        self.hooks = link.new_hooks()
-        self.blocks: list[Block] = []
-        self._pristine = True  # nothing has run since the claim
-        self._unreleased: Block | None = None  # the first block, ended, if nothing has run since
-        self._before_claim: frozenset[str] = frozenset()  # savepoints older than a late claim
+    store: Store
+    link: Link
+    hooks: list[Callable[[], object]]
+    other_databases: tuple[object, ...] = ()  # where the route allows commits apart from the key
+    enclosing: "Transaction | None" = field(default_factory=CURRENT.get)
+    phase: Phase = OPEN
+    claims: Sequence[Claim] = ()
+    fault: Fault | None = None  # what dooms this attempt, even if the handler swallowed it
+    final: bool = False  # the handler asked for its refusal to be recorded
+    kept: bool = False  # the handler committed something, which may include writes
+    joined: bool = False  # the application has asked for this transaction
+    commit_sent: bool = False
+    claiming_late: bool = False
+    blocks: "list[Block]" = field(default_factory=list)
+    _pristine: bool = True  # nothing has run since the claim
+    # The first block, ended, if nothing has run since. It is not released, to save a round trip.
+    _unreleased: "Block | None" = None
+    _before_claim: Container[str] = ()  # savepoints older than a late claim
 
     def claim(self, mode: Mode, claims: Sequence[Claim]) -> Operation[list[Record | None]]:
         self.claims = claims
@@ -108,12 +116,13 @@ class Transaction:
             self.fault = Fault.CONFLICT
 
     def require_open(self) -> None:
-        if self.phase is not Phase.OPEN:
+        if self.phase is not OPEN:
             raise SetupError("The protected transaction is over, so this code can no longer use it.")
 
     def touch(self) -> None:
         """The application is about to use the connection directly."""
-        self.require_open()
+        if self.phase is not OPEN:
+            self.require_open()
         self._pristine, self._unreleased = False, None
         if not self.blocks:
             self.kept = True
@@ -125,7 +134,7 @@ class Transaction:
     async def savepoint(self) -> str:
         if self._pristine:
             self._pristine = False
-            if not (self.link.has_base_savepoint or self.link.restartable):
+            if not (self.link.restartable or self.link.has_base_savepoint):
                 await self.link.execute(f"SAVEPOINT {BASE_SAVEPOINT}")
             return BASE_SAVEPOINT
         self.link.savepoints += 1
@@ -141,35 +150,35 @@ class Transaction:
 
     async def complete(self, results: Sequence[tuple[Claim, bytes]]) -> None:
         """Write the records and commit."""
-        if self.link.broken():
+        link, dialect = self.link, self.store.dialect
+        if link.broken():
             raise ConnectionError("The transaction's connection is gone.")
-        if self.outermost:
-            await self.link.conclude()
-        if not self.link.in_transaction() or (self.outermost and await self.store.dialect.ended(self.link)):
+        link.commit_is_next = outermost = self.outermost
+        if outermost:
+            await link.conclude()
+        if not link.in_transaction() or (outermost and await dialect.ended(link)):
             raise ended_early()
+        unreleased, self._unreleased = self._unreleased, None
         try:
-            await self._despite_swallowed_error(self._record_and_commit, results)
+            if not await dialect.record(link, results):
+                raise ended_early()
+            self.commit_sent = True
+            return await self.commit()
         except Exception as error:
-            # At the commit, it may instead be a deferred constraint of the application's.
-            ours = not self.commit_sent or "onceward_records_pkey" in str(error)
-            if ours and self.store.classify(error) is Fault.DUPLICATE:
-                raise KeyTaken from None
-            raise
-
-    async def _record_and_commit(self, results: Sequence[tuple[Claim, bytes]]) -> None:
-        self.link.commit_is_next = self.outermost
-        if not await self.store.dialect.record(self.link, results):
-            raise ended_early()
-        self.commit_sent = True
-        await self.commit()
-
-    async def commit(self) -> None:
-        try:
-            await self.link.commit()
-        except Exception as error:
-            if self.link.broken() or self.store.classify(error) in (None, Fault.LOST):
+            fault = self.store.classify(error)
+            if self.commit_sent and outermost and (link.broken() or fault in (None, Fault.LOST)):
                 raise self.outcome_unknown() from error
-            raise
+            # At the commit, it may instead be a deferred constraint of the application's.
+            if fault is Fault.DUPLICATE and (not self.commit_sent or "onceward_records_pkey" in str(error)):
+                raise KeyTaken from None
+            if fault is not Fault.ABORTED or unreleased is None:
+                raise
+        self.commit_sent = False
+        await unreleased.undo()
+        return await self.complete(results)
+
+    def commit(self) -> Operation[None]:
+        return self.link.commit()
 
     def outcome_unknown(self) -> OutcomeUnknown:
         return OutcomeUnknown(
@@ -181,31 +190,32 @@ class Transaction:
     async def rollback(self) -> None:
         await self.link.rollback()
 
-    def _despite_swallowed_error(self, step: Callable[..., Any], *args: Any) -> Any:
-        """The first block is not released, to save a round trip, so its failure shows only here."""
-        ended, self._unreleased = self._unreleased, None
-        return step(*args) if ended is None else self._undoing_if_failed(ended, step, args)
-
-    async def _undoing_if_failed(self, ended: "Block", step: Callable[..., Any], args: Sequence[Any]) -> Any:
+    async def _despite_swallowed_error(self, step: Callable[..., Any], *args: Any) -> Any:
+        """That an unreleased block had failed shows only with the next statement."""
+        unreleased, self._unreleased = self._unreleased, None
         try:
             return await step(*args)
         except Exception as error:
-            if self.store.classify(error) is not Fault.ABORTED:
+            if unreleased is None or self.store.classify(error) is not Fault.ABORTED:
                 raise
-        await ended.undo()
+        await unreleased.undo()
         return await step(*args)
 
 
-class Block:
+class Block(Transient):
     """A transaction of the handler's own. `async with` it to get the connection."""
 
-    def __init__(self, transaction: Transaction) -> None:
-        self._transaction = transaction
+    _transaction: Transaction
+    _outer: "Block | None" = None
+    _savepoint: str = BASE_SAVEPOINT
+    _kept_before: bool = False
+    _hooks_before: int = 0
+    _changes_before: int | None = None
 
     async def __aenter__(self) -> Any:
         transaction = self._transaction
         transaction.require_open()
-        self._outer = _INNERMOST_BLOCK.get()
+        link, self._outer = transaction.link, _INNERMOST_BLOCK.get()
         if transaction.blocks and not self._is_inside(transaction.blocks[-1]):
             raise SetupError(
                 "Two tasks opened transactions at once inside one protected request, which has one "
@@ -213,26 +223,33 @@ class Block:
             )
         transaction.blocks.append(self)
         self._kept_before, self._hooks_before = transaction.kept, len(transaction.hooks)
-        self._changes_before = transaction.link.changes()
+        self._changes_before = link.changes()
         try:
             self._savepoint = await transaction.savepoint()
         except BaseException:
             transaction.blocks.remove(self)
             raise
         _INNERMOST_BLOCK.set(self)
-        return await transaction.link.lend()
+        return await link.lend()
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         transaction = self._transaction
         _INNERMOST_BLOCK.set(self._outer)
         transaction.blocks.remove(self)
-        if transaction.phase is not Phase.OPEN:
-            return
-        if error is None:
-            await self._keep()
-        else:
+        if transaction.phase is not OPEN:
+            return None
+        if error is not None:
             transaction.note(error)
-            await self._undo_or_spoil()
+            return await self._undo_or_spoil()
+        changes_before = self._changes_before
+        if not transaction.blocks and (
+            changes_before is None or transaction.link.changes() != changes_before
+        ):
+            transaction.kept = True
+        if self._savepoint != BASE_SAVEPOINT:
+            return await self._release()
+        transaction._unreleased = self
+        return None
 
     def _is_inside(self, other: "Block") -> bool:
         # Frameworks run sync dependencies and handlers in unrelated contexts, one after another.
@@ -243,17 +260,10 @@ class Block:
             outer = outer._outer
         return outer is other
 
-    async def _keep(self) -> None:
-        transaction, link = self._transaction, self._transaction.link
-        if not transaction.blocks and (
-            self._changes_before is None or link.changes() != self._changes_before
-        ):
-            transaction.kept = True
-        if self._savepoint == BASE_SAVEPOINT:
-            transaction._unreleased = self
-            return
+    async def _release(self) -> None:
+        transaction = self._transaction
         try:
-            await link.execute(f"RELEASE SAVEPOINT {self._savepoint}")
+            await transaction.link.execute(f"RELEASE SAVEPOINT {self._savepoint}")
         except Exception as error:
             if transaction.store.classify(error) is not Fault.ABORTED:
                 raise
@@ -276,16 +286,14 @@ class Block:
                 transaction.fault = fault
 
 
-class NestedTransaction(Transaction):
+class NestedTransaction(Transaction, kw_only=True):
     """Protected work inside other protected work. Its keys commit with the outer transaction."""
 
-    outermost = False
+    outermost: ClassVar[bool] = False
 
-    def __init__(self, outer: Transaction) -> None:
-        super().__init__(outer.store, outer.link)
-        self.outer = outer
-        self._block: Block | None = None
-        self._pristine = False
+    outer: Transaction
+    _block: Block | None = None
+    _pristine: bool = False
 
     async def claim(self, mode: Mode, claims: Sequence[Claim]) -> list[Record | None]:
         held = self._held()

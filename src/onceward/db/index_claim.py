@@ -11,6 +11,8 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from onceward.core.ports import Fault, Link, Mode
 from onceward.core.records import BUSY, Claim, Identity, Record
 from onceward.core.store import causes
@@ -68,7 +70,7 @@ class IndexClaim(Postgres):
         ((lock, statement, scan, has_standby, *_),) = await link.fetch(self._sql["swap_settings"], _HURRIED)
         found = await self._hold_all(link, [claim.identity for claim in claims])
         await link.fetch(self._sql["swap_settings"], {"lock": lock, "statement": statement, "scan": scan})
-        found = {key: record and record._replace(unconfirmed=has_standby) for key, record in found.items()}
+        found = {key: record and replace(record, unconfirmed=has_standby) for key, record in found.items()}
         return [found.get(claim.identity, BUSY) for claim in claims]
 
     async def _start(self, link: Link, mode: Mode) -> None:

@@ -15,6 +15,8 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
+from msgspec.structs import asdict
+
 from onceward.core.errors import ResultNotStorable, SetupError, Unavailable
 from onceward.core.ports import Fault, Link, Mode
 from onceward.core.records import BUSY, Claim, Identity, Record
@@ -114,7 +116,7 @@ class MySql(SqlDialect):
             await link.execute(f"SET {', '.join(setting)}", params)
 
     async def _look_up(self, link: Link, mode: Mode | None, claims: Sequence[Claim]) -> list[Record | None]:
-        wanted, params = repeated(self._sql["identity"], " OR ", (claim._asdict() for claim in claims))
+        wanted, params = repeated(self._sql["identity"], " OR ", map(asdict, claims))
         rows = await link.fetch(f"{self._sql['session']} UNION ALL {self._sql['look_up']} {wanted}", params)
         held, isolation = next(map(_text, row[:2]) for row in rows if row[3] is None)
         stored = {tuple(map(_text, row[:3])): row[3:] for row in rows if row[3] is not None}
@@ -129,7 +131,7 @@ class MySql(SqlDialect):
                 continue
             found.append(None if mine == "1" else BUSY)
             if row and mine == "1":
-                await link.execute(self._sql["delete_expired"], claim._asdict())
+                await link.execute(self._sql["delete_expired"], asdict(claim))
                 deleted = True
         if mode is not None and (mode.isolation or isolation.lower()) != "read-committed":
             await (link.commit() if deleted else link.rollback())

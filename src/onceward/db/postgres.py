@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar
 
+from msgspec.structs import astuple
+
 from onceward.core.errors import OutcomeUnknown
 from onceward.core.ports import Fault, Link, Mode, Params, Rows
 from onceward.core.records import BUSY, Claim, Record
@@ -60,7 +62,7 @@ class Postgres(SqlDialect):
             params["scope"], params["operation"], params["key"] = claims[0].identity
         elif claims:
             sql = self._sql["claim_many"]
-            params["scopes"], params["operations"], params["keys"], *_ = map(list, zip(*claims, strict=True))
+            params["scopes"], params["operations"], params["keys"], *_ = _columns(claims).values()
         else:
             sql = self._sql["claim_none"]
         if mode and mode.expects_record and link.autocommits:
@@ -97,8 +99,8 @@ class Postgres(SqlDialect):
             await link.execute_before_commit(self._sql["record_none"], {})
         else:
             claims, stored = zip(*results, strict=True)
-            columns = dict(zip(Claim._fields, map(list, zip(*claims, strict=True)), strict=True))
-            await link.execute_before_commit(self._sql["record_many"], {**columns, "result": list(stored)})
+            columns = {**_columns(claims), "result": list(stored)}
+            await link.execute_before_commit(self._sql["record_many"], columns)
         return True  # each statement fails outside the transaction that made the claim
 
     async def purge(self, link: Link, most: int) -> int:
@@ -123,6 +125,10 @@ def sqlstate(error: BaseException) -> str:
     """The server's code, as any driver reports it. Empty if the server did not raise `error`."""
     code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
     return code if isinstance(code, str) else ""
+
+
+def _columns(claims: Sequence[Claim]) -> dict[str, list[Any]]:
+    return dict(zip(Claim.__struct_fields__, map(list, zip(*map(astuple, claims), strict=True)), strict=True))
 
 
 def _found(rows: Rows, claims: Sequence[Claim]) -> list[Record | None]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import msgspec
+from msgspec.structs import asdict
 
 from onceward.core.ports import Fault, Link, Mode
 from onceward.core.records import Claim, Record
@@ -53,7 +54,7 @@ class Sqlite(SqlDialect):
             if not expired:
                 found[position] = Record(*record)
             elif not (mode and mode.read_only):
-                await link.execute(self._sql["delete_expired"], claims[position]._asdict())
+                await link.execute(self._sql["delete_expired"], asdict(claims[position]))
         return found
 
     async def record(self, link: Link, results: Sequence[tuple[Claim, bytes]]) -> bool:

@@ -6,6 +6,8 @@ from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any, ClassVar, TypeVar
 
+from msgspec.structs import asdict
+
 from onceward.core.ports import Dialect, Params
 from onceward.core.records import Claim
 
@@ -43,15 +45,7 @@ def _load(dialect: type[SqlDialect], topic: str) -> dict[str, str]:
 
 
 def record_params(claim: Claim, result: bytes) -> dict[str, Any]:
-    scope, operation, key, fingerprint, retention_ms = claim
-    return {
-        "scope": scope,
-        "operation": operation,
-        "key": key,
-        "fingerprint": fingerprint,
-        "result": result,
-        "retention_ms": retention_ms,
-    }
+    return dict(asdict(claim), result=result)
 
 
 def repeated(fragment: str, separator: str, rows: Iterable[Params]) -> tuple[str, dict[str, Any]]:

@@ -44,7 +44,7 @@ class RouteLease:
     def __init__(self, leases: Leases, route: Route, claim: Claim) -> None:
         refuse_transaction(leases.store, 'A route with effects="external"')
         self._holder = Holder(leases, Lease.new(claim, None, HANDLER), route.lease_ms)
-        self._turn = LeaseTurn(self._holder, route.wait_s)
+        self._turn = LeaseTurn.of(self._holder, route.wait_s)
         self._route, self._fenced = route, False
         self.attempted = False  # the handler may have done something
 

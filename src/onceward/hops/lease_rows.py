@@ -6,6 +6,8 @@ from hashlib import sha256
 from typing import Any, Literal, Self
 from uuid import UUID
 
+from msgspec.structs import asdict
+
 from onceward.core.ports import Dialect, Link, Params, Rows
 from onceward.core.records import Claim, Identity
 
@@ -67,13 +69,8 @@ class Lease:
         return "key-expired" if self.repeat_until_ms else "unrepeatable"
 
     def params(self, **more: Any) -> Params:
-        scope, operation, key, fingerprint, retention_ms = self.claim
         return {
-            "scope": scope,
-            "operation": operation,
-            "key": key,
-            "fingerprint": fingerprint,
-            "retention_ms": retention_ms,
+            **asdict(self.claim),
             "nonce": self.nonce,
             "holder": self.holder,
             "revision": self.revision,
@@ -117,11 +114,11 @@ class LeaseRows:
 
     async def pin(self, claim: Claim) -> None:
         """A pending record without a lease, which only keeps other requests off the key."""
-        await self.link.execute(self.sql["pin"], claim._asdict())
+        await self.link.execute(self.sql["pin"], asdict(claim))
 
     async def unpin(self, claim: Claim) -> bool:
         await self._prefer_index()
-        return await self.link.execute(self.sql["unpin"], claim._asdict()) > 0
+        return await self.link.execute(self.sql["unpin"], asdict(claim)) > 0
 
     async def take(self, lease: Lease, lease_ms: int) -> bool:
         return await self._change("take", lease, lease_ms=lease_ms)

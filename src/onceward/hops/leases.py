@@ -13,7 +13,7 @@ and so fences the old holder. Clocks decide only when a take-over is allowed, an
 import logging
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from onceward.core.attempts import Attempts, Connect
 from onceward.core.errors import OutcomeUnknown, SetupError, Unavailable
@@ -227,15 +227,17 @@ class Holder:
         return answer_from(self.leases.store.counts, claim, record)
 
 
-class LeaseTurn(Turn):
+class LeaseTurn(Turn, kw_only=True):
     """Waits for a key as any caller does. When `claim` gives None, `holder` has a committed lease on it."""
 
-    def __init__(self, holder: Holder, wait_s: float) -> None:
-        super().__init__(holder.leases.attempts(), holder.lease.claim, wait_s)
-        self._holder = holder
+    holder: Holder
+
+    @classmethod
+    def of(cls, holder: Holder, wait_s: float) -> Self:
+        return cls(holder.leases.attempts(), holder.lease.claim, wait_s, holder=holder)
 
     async def _try(self, claim: Claim) -> Record | None:
-        attempts, holder = self._attempts, self._holder
+        attempts, holder = self._attempts, self.holder
         fresh = holder.lease
         while True:
             holder.lease, holder.held, holder.resumed = fresh, False, False
@@ -264,4 +266,4 @@ class LeaseTurn(Turn):
 
     def completed(self, result: bytes) -> None:
         """Tell the copies that wait in this process."""
-        self._land(Record("completed", self._holder.lease.claim.fingerprint, result))
+        self._land(Record("completed", self.holder.lease.claim.fingerprint, result))

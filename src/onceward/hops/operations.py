@@ -70,7 +70,9 @@ class Definition:
     async def _run(self, claim: Claim, payload: Any, wait: Duration | None) -> Outcome[Any]:
         store = self.store
         holder = self._holder(Lease.new(claim, self._encode(payload)))
-        turn = LeaseTurn(holder, store.settings.wait_s if wait is None else seconds("wait", wait, least_s=0))
+        turn = LeaseTurn.of(
+            holder, store.settings.wait_s if wait is None else seconds("wait", wait, least_s=0)
+        )
         try:
             try:
                 result = await turn.claim()

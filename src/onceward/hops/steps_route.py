@@ -21,20 +21,17 @@ from onceward.hops.leases import Fenced, Leases, refuse_transaction, unfinished_
 _ROUTE: ContextVar["StepsRoute | None"] = ContextVar("onceward_steps_route", default=None)
 
 
-class _PinTurn(Turn):
+class _PinTurn(Turn, kw_only=True):
     """When `claim` gives None, the key is pinned to this request. `resumed` if it was before."""
 
-    resumed = False
-
-    def __init__(self, leases: Leases, claim: Claim, wait_s: float) -> None:
-        super().__init__(leases.attempts(), claim, wait_s)
-        self._leases = leases
+    leases: Leases
+    resumed: bool = False
 
     async def _try(self, claim: Claim) -> Record | None:
         attempts = self._attempts
         while True:
             (record,) = await attempts.begin((claim,))
-            rows = self._leases.rows(attempts)
+            rows = self.leases.rows(attempts)
             try:
                 if record is None:
                     await attempts.run_own(rows.pin(claim))
@@ -63,7 +60,7 @@ class StepsRoute:
     def __init__(self, leases: Leases, claim: Claim, wait_s: float) -> None:
         refuse_transaction(leases.store, 'A route with effects="steps"')
         self._leases, self._claim = leases, claim
-        self._turn = _PinTurn(leases, claim, wait_s)
+        self._turn = _PinTurn(leases.attempts(), claim, wait_s, leases=leases)
         self._running = False
         self.asked = False  # the handler has called an operation
         self.unfinished: set[Identity] = set()

@@ -1,16 +1,17 @@
 """Middleware for any ASGI application. Place it inside the authentication."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from typing import Any, Unpack
 
 from onceward.api import AsyncOnceward, Onceward
 from onceward.core.errors import OncewardError, SetupError
-from onceward.core.http import Effects, Route, RouteOptions, check_replay
+from onceward.core.http import Effects, Exchange, Route, RouteOptions
 from onceward.core.keys import check_name
 from onceward.core.runner import ASYNC
-from onceward.web.asgi_call import App, ClientGone, ProtectedCall, Receive, Scope, Send, send_answer
+from onceward.web.asgi_call import ProtectedCall
 from onceward.web.asgi_lifespan import check_tables, checked_lifespan
+from onceward.web.asgi_messages import App, Receive, Scope, Send, send_answer
 from onceward.web.decorator import report
 from onceward.web.exchanges import open_exchange
 
@@ -51,20 +52,22 @@ class IdempotencyMiddleware:
                     self.app, partial(check_tables, self._store), scope, receive, send
                 )
             return await self.app(scope, receive, send)
-        call = ProtectedCall(self._store, self._route, scope, receive, send)
+        call = _Call(self._store, self._route, scope, receive, send, caller=self._caller)
         try:
-            caller = check_name("scope", await ASYNC.call(self._caller, scope))
-            claim = await call.read(caller, caller)
-            exchange = open_exchange(self._store, self._store.loop_runner, self._route, caller, claim)
-            if replayed := await call.run(self.app, exchange):
-                if self._route.authorize_replay:
-                    check_replay(await ASYNC.call(self._route.authorize_replay, scope))
-                await send_answer(send, replayed)
-        except ClientGone:
-            pass
+            return await call.serve(self.app)
         except OncewardError as error:
             if call.answered:
                 raise
             await send_answer(send, report(error))
-        finally:
-            call.close()
+
+
+class _Call(ProtectedCall, kw_only=True):
+    caller: Callable[[Scope], Any]
+
+    async def _open(self, headers: dict[bytes, bytes]) -> Exchange:
+        caller = check_name("scope", await ASYNC.call(self.caller, self._scope))
+        claim = await self._read(headers, caller, caller)
+        return open_exchange(self._store, self._store.loop_runner, self._route, caller, claim)
+
+    def _ask(self, hook: Any) -> Awaitable[object]:
+        return ASYNC.call(hook, self._scope)

@@ -2,165 +2,151 @@
 
 import asyncio
 import sys
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
-from onceward.core.errors import OncewardError, SetupError, Unavailable
-from onceward.core.http import Exchange, Route, stream_refused
+from onceward.core.errors import OncewardError, SetupError
+from onceward.core.http import REPLAYED, Exchange, Route, check_replay, stream_refused
 from onceward.core.records import Answer, Claim
-from onceward.core.runner import ASYNC, Operation
 from onceward.core.store import Store, causes
-from onceward.core.transaction import CURRENT, Transaction
+from onceward.core.transaction import CURRENT
+from onceward.core.transient import Transient
+from onceward.web.asgi_messages import App, Message, Receive, Scope, Send, decoded, send_answer
+from onceward.web.asgi_upload import SMALL_BODY_BYTES, ClientGone, Upload
 from onceward.web.late import LateExchange, is_undone
 
-Scope = MutableMapping[str, Any]
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
-App = Callable[[Scope, Receive, Send], Awaitable[None]]
-
 _KEY_HEADER = b"idempotency-key"
-_FINGERPRINT_ON_LOOP_BYTES = 32 << 10
-# The queues bound how many of these wait, and a server buffers as much for any connection.
-_SMALL_BODY_BYTES = 32 << 10
-_SILENT_UPLOAD_S = 60
-
-
-class ClientGone(Exception):
-    """The client left before its request was whole."""
 
 
 class _Unwind(BaseException):
     """Stops an application whose work was rolled back, before it starts its background tasks."""
 
 
-class ProtectedCall:
-    """Runs an ASGI application inside an exchange, and holds its answer back until that is settled."""
+class ProtectedCall(Transient):
+    """One request. A subclass says how its exchange opens, and how the replay hook is asked."""
 
-    def __init__(self, store: Store, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
-        self._store, self._route, self._scope, self._receive, self._send = store, route, scope, receive, send
-        self.body = b""
-        self.answered = self._closed = False
-        self._held_bytes = 0
-        scope["headers"] = list(scope["headers"])
-        self.headers: dict[bytes, bytes] = dict(reversed(scope["headers"]))  # the first of each name
+    _store: Store
+    _route: Route
+    _scope: Scope
+    _receive: Receive
+    _send: Send
+    exchange: Any = None  # until it is open
+    answered: bool = False
+    _body: bytes = b""
+    _upload: Upload | None = None
+    _closed: bool = False
+    # The rest are of one pass through the application.
+    _body_given: bool = False
+    _start: Message | None = None
+    _answer_body: bytes | bytearray = b""
+    _complete: bool = False
+    _unwinding: bool = False
+    _refusal: Exception | None = None
 
-    async def read(self, caller: str, line: str) -> Claim | None:
-        """Equal `line`s share an allowance for large bodies. Always `close` afterwards."""
-        self._line = line
+    async def _open(self, headers: dict[bytes, bytes]) -> Exchange | LateExchange:
+        """`headers` has the first of each name."""
+        raise NotImplementedError
+
+    def _ask(self, hook: Any) -> Awaitable[object]:
+        raise NotImplementedError
+
+    async def _refused_early(self, refusal: int | Exception) -> None:
+        """The application is giving this status or error, and the exchange was not `entered`."""
+
+    def _leave(self) -> None:
+        if self._upload:
+            self._upload.close()
+
+    async def _read(self, headers: dict[bytes, bytes], caller: str, line: str) -> Claim | None:
         route, scope = self._route, self._scope
-        every, first = scope["headers"], self.headers
-        content_type = first.get(b"content-type", b"").decode("latin-1")
-        if len(first) == len(every) and _KEY_HEADER in first:
-            keys = [first[_KEY_HEADER].decode("latin-1")]
-        else:
-            keys = [value.decode("latin-1") for name, value in every if name == _KEY_HEADER]
-        if (length := first.get(b"content-length", b"")).isdigit():
+        if (length := headers.get(b"content-length", b"")).isdigit():
             route.check_body_size(int(length[:20]))
-        self.body = body = await self._read_body()
+        message = await self._receive()
+        body = message.get("body")
+        if (
+            body is None
+            or message.get("more_body")
+            or len(body) > min(SMALL_BODY_BYTES, route.max_body_bytes)
+        ):
+            self._upload = Upload(self._store, route, line, self._receive)
+            body = await self._upload.read(message)
+        self._body = body
+        keys: Sequence[str]
+        if len(headers) == len(scope["headers"]) and _KEY_HEADER in headers:
+            keys = (headers[_KEY_HEADER].decode("latin-1"),)
+        else:
+            keys = [value.decode("latin-1") for name, value in scope["headers"] if name == _KEY_HEADER]
+        content_type = headers.get(b"content-type", b"").decode("latin-1")
         request = caller, route.key(keys), scope["method"], scope["path"], scope["query_string"], content_type
-        if len(body) > _FINGERPRINT_ON_LOOP_BYTES:
+        if len(body) > SMALL_BODY_BYTES:  # or its fingerprint would hold the event loop up
             return await asyncio.to_thread(route.claim, *request, body)
         return route.claim(*request, body)
 
-    async def _read_body(self) -> bytes:
-        chunks, size_bytes = [], 0
-        while True:
-            message = await (self._receive_soon() if self._held_bytes else self._receive())
-            if message["type"] != "http.request":
-                raise ClientGone
-            chunks.append(message.get("body", b""))
-            size_bytes += len(chunks[-1])
-            self._route.check_body_size(size_bytes)
-            if size_bytes > _SMALL_BODY_BYTES:
-                self._hold(size_bytes)
-            if not message.get("more_body", False):
-                return b"".join(chunks)
-
-    async def _receive_soon(self) -> Message:
-        """A client that vanished in mid-upload must not keep its allowance."""
-        try:
-            with ASYNC.limit(_SILENT_UPLOAD_S):
-                return await self._receive()
-        except TimeoutError:
-            raise Unavailable("The body stopped coming. Nothing changed; send it again.") from None
-
-    def _hold(self, size_bytes: int) -> None:
-        try:
-            self._store.bodies.grow(self._line, self._held_bytes, size_bytes)
-        except Unavailable:
-            self._store.counts["overloads"] += 1
-            raise
-        self._held_bytes = size_bytes
-
-    def close(self) -> None:
-        if self._held_bytes:
-            self._store.bodies.release(self._line, self._held_bytes)
-            self._held_bytes = 0
-
-    async def run(self, app: App, exchange: Exchange | LateExchange) -> Answer | None:
-        """Gives the answer to replay, or None when the application's own was sent."""
+    async def serve(self, app: App) -> None:
+        """Send the application's answer or a replay, or raise."""
         scope = self._scope
+        scope["headers"] = headers = list(scope["headers"])
         if extensions := scope.get("extensions"):  # a body sent by path, or trailers, could not be recorded
             scope["extensions"] = {k: v for k, v in extensions.items() if not k.startswith("http.response.")}
-        pristine = dict(scope)
         try:
+            self.exchange = exchange = await self._open(dict(reversed(headers)))
+            pristine = dict(scope)
             while (replayed := await exchange.replay()) is None:
-                await self._attempt(app, exchange)
-                if self.answered:
-                    return None
+                error = None
+                outside = CURRENT.set(exchange.transaction)
+                try:
+                    await app(scope, self._receive_again, self._capture)
+                except (Exception, _Unwind, BaseExceptionGroup) as raised:
+                    if not self._unwinding and (self.answered or not isinstance(raised, Exception)):
+                        raise
+                    if isinstance(raised, Exception):
+                        error = raised
+                        if not (exchange.entered or self._start):
+                            await self._refused_early(error)
+                finally:
+                    CURRENT.reset(outside)
+                    link = self.answered and exchange.transaction and exchange.transaction.link
+                    if link and (leftovers := link.leftovers()):
+                        await self._store.loop_runner.io(leftovers)
+                if self.answered or await self._end_pass(error):
+                    return
                 scope.clear()
                 scope.update(pristine)
-            return replayed
+            await self._replay(replayed)
+        except ClientGone:
+            pass
         finally:
-            if not self._closed:
-                await exchange.holder.close()
+            try:
+                if not self._closed and self.exchange:
+                    await self.exchange.close()
+            finally:
+                self._leave()
 
-    async def _attempt(self, app: App, exchange: Exchange | LateExchange) -> None:
-        self._exchange = exchange
-        self._start: Message | None = None
-        self._chunks: list[bytes] = []
-        self._size_bytes = 0
-        self._complete = self._unwinding = False
-        self._refusal: Exception | None = None
-        error: Exception | None = None
-        outside = CURRENT.set(exchange.holder.transaction)
-        try:
-            await app(self._scope, body_once(self.body, self._receive), self._capture)
-        except (Exception, _Unwind, BaseExceptionGroup) as raised:
-            if not self._unwinding and (self.answered or not isinstance(raised, Exception)):
-                raise
-            error = raised if isinstance(raised, Exception) else None
-        finally:
-            CURRENT.reset(outside)
-            if self.answered and (leftovers := _leftovers(exchange.holder.transaction)):
-                await self._store.loop_runner.io(leftovers)
-        if self._refusal:
-            raise self._refusal
-        if not (self.answered or self._unwinding):
-            await self._settle_failure(error)
-
-    async def _settle_failure(self, error: Exception | None) -> None:
-        if error is None and self._start and self._complete:
-            await self._settle(self._start)
-        elif not await self._exchange.holder.abandon(error):
-            if error is None:
-                raise SetupError("The application returned without a whole response.")
-            if isinstance(error, BaseExceptionGroup):
-                error = next((cause for cause in causes(error) if isinstance(cause, OncewardError)), error)
-            if self._complete and not isinstance(error, OncewardError):
-                await self._deliver()  # the application's own error page
-            raise error
+    async def _receive_again(self) -> Message:
+        if self._body_given:
+            return await self._receive()
+        self._body_given = True
+        return {"type": "http.request", "body": self._body, "more_body": False}
 
     async def _capture(self, message: Message) -> None:
         if self._unwinding:
             raise _Unwind
+        if message["type"] == "http.response.start":
+            if not self.exchange.entered:
+                await self._refused_early(message["status"])
+            self._start = message
+            return
+        start = self._start
+        if start is None or self._complete or message["type"] != "http.response.body":
+            return
         try:
-            if message["type"] == "http.response.start":
-                self._start = message
-            elif self._start and self._completes(self._start, message):
-                await self._settle(self._start)
-                self._unwinding = not self.answered or is_undone(self._exchange, self._start["status"])
+            if message.get("more_body") or self._answer_body:
+                self._gather(start, message)
+            else:
+                self._answer_body, self._complete = message.get("body", b""), True
+            # An error page comes before its error, which may call for a retry or a problem.
+            if self._complete and not (start["status"] >= 500 and sys.exception()):
+                self._unwinding = not await self._settle(start) or is_undone(self.exchange, start["status"])
         except Exception as error:
             if self.answered:
                 raise
@@ -168,55 +154,58 @@ class ProtectedCall:
         if self._unwinding:
             raise _Unwind
 
-    def _completes(self, start: Message, message: Message) -> bool:
-        """Keep a part of the body, and say whether the answer can now be settled."""
-        if message["type"] != "http.response.body" or self._complete:
-            return False
-        self._chunks.append(chunk := message.get("body", b""))
-        self._size_bytes += len(chunk)
-        self._complete = not message.get("more_body", False)
-        self._exchange.check_answer_size(self._size_bytes)
-        if start["status"] >= 500 and (sys.exception() or not self._complete):
-            return False  # an error page comes before its error, which may call for a retry or a problem
-        if self._complete or any(name.lower() == b"content-length" for name, _ in start.get("headers", ())):
-            return self._complete
-        raise stream_refused()
+    def _gather(self, start: Message, message: Message) -> None:
+        """Keep one of an answer's several parts."""
+        self._answer_body = self._answer_body or bytearray()
+        self._answer_body += message.get("body", b"")
+        self.exchange.check_answer_size(len(self._answer_body))
+        self._complete = not message.get("more_body")
+        sized = any(name.lower() == b"content-length" for name, _ in start.get("headers", ()))
+        if not (self._complete or sized or start["status"] >= 500):
+            raise stream_refused()
 
-    async def _settle(self, start: Message) -> None:
-        headers = [
-            (name.decode("latin-1"), value.decode("latin-1")) for name, value in start.get("headers", ())
-        ]
-        self._chunks = [b"".join(self._chunks)]
+    async def _settle(self, start: Message) -> bool:
+        """Whether the answer stood, and was sent."""
+        scope, status, body = self._scope, start["status"], bytes(self._answer_body)
         # Starlette's router leaves these marks. Its 307 adds or drops a trailing slash.
-        scope, status = self._scope, start["status"]
-        unrouted = "router" in scope and "endpoint" not in scope and status in (307, 404)
-        answer = Answer(status, headers, self._chunks[0])
-        if await self._exchange.settle(answer, handled=not unrouted):
-            await self._exchange.holder.close()
-            self._closed = True
-            await self._deliver()
+        unrouted = status in (307, 404) and "router" in scope and "endpoint" not in scope
+        answer = Answer(status, decoded(start.get("headers", ())), body)
+        if not await self.exchange.settle(answer, handled=not unrouted):
+            return False
+        await self.exchange.close()
+        self._closed = self.answered = True
+        await self._send(start)
+        await self._send({"type": "http.response.body", "body": body})
+        return True
 
-    async def _deliver(self) -> None:
-        assert self._start is not None
-        self.answered = True
-        await self._send(self._start)
-        await self._send({"type": "http.response.body", "body": b"".join(self._chunks)})
+    async def _end_pass(self, error: Exception | None) -> bool:
+        """After a pass that sent nothing. False means make another."""
+        if self._refusal:
+            raise self._refusal
+        if not self._unwinding:
+            await self._settle_failure(error)
+        self._start, self._answer_body = None, b""
+        self._body_given = self._complete = self._unwinding = False
+        return self.answered
 
+    async def _settle_failure(self, error: Exception | None) -> None:
+        start = self._start if self._complete else None
+        if error is None and start:
+            await self._settle(start)
+        elif not await self.exchange.abandon(error):
+            if error is None:
+                raise SetupError("The application returned without a whole response.")
+            if isinstance(error, BaseExceptionGroup):
+                error = next((cause for cause in causes(error) if isinstance(cause, OncewardError)), error)
+            if start and not isinstance(error, OncewardError):  # the application's own error page
+                self.answered = True
+                await self._send(start)
+                await self._send({"type": "http.response.body", "body": bytes(self._answer_body)})
+            raise error
 
-def _leftovers(transaction: Transaction | None) -> Operation[None] | None:
-    return transaction.link.leftovers() if transaction and transaction.link else None
-
-
-async def send_answer(send: Send, answer: Answer) -> None:
-    headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in answer.headers]
-    await send({"type": "http.response.start", "status": answer.status, "headers": headers})
-    await send({"type": "http.response.body", "body": answer.body})
-
-
-def body_once(body: bytes, afterwards: Receive) -> Receive:
-    pending = [{"type": "http.request", "body": body, "more_body": False}]
-
-    async def receive() -> Message:
-        return pending.pop() if pending else await afterwards()
-
-    return receive
+    async def _replay(self, answer: Answer) -> None:
+        await self.exchange.close()
+        self._closed = True
+        if self._route.authorize_replay and REPLAYED in answer.headers:  # else it is a denial
+            check_replay(await self._ask(self._route.authorize_replay))
+        await send_answer(self._send, answer)

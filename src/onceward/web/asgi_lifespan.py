@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from onceward.core.errors import SetupError, Unavailable
 from onceward.core.store import Store
 from onceward.db.upkeep import require_tables
-from onceward.web.asgi_call import App, Message, Receive, Scope, Send
+from onceward.web.asgi_messages import App, Message, Receive, Scope, Send
 
 log = logging.getLogger("onceward")
 

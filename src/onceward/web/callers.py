@@ -1,5 +1,6 @@
 """Who sent a request, as far as its credentials show before the application has checked them."""
 
+CREDENTIAL_HEADERS = ("authorization", "cookie", "x-api-key")
 _REMEMBERED = 4096
 
 

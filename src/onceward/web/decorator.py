@@ -14,7 +14,7 @@ from onceward.core.runner import Runner
 from onceward.core.settings import Settings
 from onceward.core.store import Store
 from onceward.web.callers import Callers
-from onceward.web.late import Guarded, lobby_for
+from onceward.web.guarded import Guarded, lobby_for
 
 log = logging.getLogger("onceward")
 

@@ -1,17 +1,17 @@
 """PostgreSQL through an asyncpg pool."""
 
 import asyncio
-from collections.abc import Awaitable, Generator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from functools import partial
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
 import asyncpg
-from asyncpg.connection import _Callback  # type: ignore[attr-defined]
 
 from onceward.core.errors import SetupError
 from onceward.core.ports import Dialect, Driver, Link, Mode, Params, Rows, Statement
 from onceward.core.transaction import Block, Transaction, current
+from onceward.core.transient import Transient
 from onceward.db.drivers.asyncpg_pipeline import PIPELINES, Pipeline, usable
 from onceward.db.drivers.errors import cannot_connect, malformed_url
 from onceward.db.drivers.hosts import AsyncpgConnector, Hosts
@@ -60,7 +60,8 @@ class AsyncpgLink(Link):
 
     def _begin_with(self, begin: str, sql: str, params: Params) -> Awaitable[Rows]:
         self._raw._top_xact = _Begun
-        return self._pipeline.send(self._raw, ((begin, {}),), *_positional(sql, params))
+        text, names = numbered(sql)
+        return self._pipeline.send(self._raw, begin, {}, text, [*map(params.__getitem__, names)])
 
     async def begin_and_hold(self, mode: Mode, sql: str, params: Params) -> bool:
         if not self._pipeline:
@@ -101,21 +102,16 @@ class AsyncpgLink(Link):
         await self._raw.executemany(text, [[each[name] for name in names] for each in params])
 
     async def commit(self) -> None:
-        sources: list[str | None] = []
-
-        def listen(_: object, message: Any) -> None:
-            sources.append(message.server_source_function)
-
-        raw, listener = self._raw, _Callback(listen, False)
-        record, self._with_commit = self._with_commit, None
-        raw._log_listeners.add(listener)  # add_log_listener() spends longer inspecting its argument
+        raw, pipeline, record = self._raw, self._pipeline, self._with_commit
+        self._with_commit = None
+        pipeline.notice_sources.clear()
+        raw._log_listeners.add(pipeline.listener)  # add_log_listener() spends longer inspecting its argument
         try:
-            await (
-                self._pipeline.send(raw, (record, ("COMMIT", {})), "") if record else raw.execute("COMMIT")
-            )
+            await (pipeline.send(raw, *record, "", ()) if record else raw.execute("COMMIT"))
         finally:
-            raw._log_listeners.discard(listener)
-        check_replicated(sources)
+            raw._log_listeners.discard(pipeline.listener)
+        if pipeline.notice_sources:
+            check_replicated(pipeline.notice_sources)
 
     async def rollback(self) -> None:
         if self._raw.is_in_transaction() or self._raw._protocol._is_cancelling():
@@ -150,19 +146,33 @@ def _positional(sql: str, params: Params | None) -> tuple[Any, ...]:
     return text, *map(params.__getitem__, names)
 
 
-class _JoinedConnection:
+def _query(name: str) -> Callable[..., Any]:
+    """Quicker than `__getattr__`, which follows a failed search, and then the pool's proxy."""
+
+    def method(self: "_JoinedConnection", /, *args: Any, **options: Any) -> Any:
+        self._transaction.touch()
+        proxy = self._transaction.link.connection
+        return getattr(proxy._con or proxy, name)(*args, **options)
+
+    return method
+
+
+class _JoinedConnection(Transient, weakref=True):
     """What a handler gets from the protected pool: the request's connection, with blocks as transactions."""
 
-    def __init__(self, transaction: Transaction) -> None:
-        self._transaction = transaction
+    _transaction: Transaction
+
+    execute, executemany = _query("execute"), _query("executemany")
+    fetch, fetchrow, fetchval = _query("fetch"), _query("fetchrow"), _query("fetchval")
 
     def __getattr__(self, name: str) -> Any:
         self._transaction.touch()
         return getattr(self._transaction.link.connection, name)
 
     def transaction(self, *, isolation: str | None = None, **_: bool) -> "_JoinedTransaction":
-        ours = self._transaction.store.settings.isolation or "read-committed"
-        if isolation not in (None, "read_committed", "read_uncommitted", ours.replace("-", "_")):
+        if isolation not in (None, "read_committed", "read_uncommitted") and (
+            isolation.replace("_", "-") != self._transaction.store.settings.isolation
+        ):
             raise SetupError(
                 f"The handler asked for {isolation} isolation inside a protected request. "
                 "Give the same level to AsyncOnceward as isolation=."
@@ -178,12 +188,6 @@ class _JoinedConnection:
 
     def __await__(self) -> Generator[Any, None, "_JoinedConnection"]:
         return self.__aenter__().__await__()
-
-
-# Found at once, where __getattr__ follows a failed search.
-for _name in ("execute", "executemany", "fetch", "fetchrow", "fetchval"):
-    _getter = partial(_JoinedConnection.__getattr__, name=_name)  # type: ignore[call-arg]
-    setattr(_JoinedConnection, _name, property(_getter))
 
 
 class _JoinedTransaction(Block):

@@ -10,19 +10,18 @@ import hashlib
 import socket
 import struct
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from onceward.core.ports import Params, Statement
+from asyncpg.connection import _Callback  # type: ignore[attr-defined]
+
+from onceward.core.ports import Params
 from onceward.db.drivers.binary import INT32, encode, sized
 from onceward.db.statements import numbered
 
 PIPELINES: WeakKeyDictionary[Any, "Pipeline"] = WeakKeyDictionary()  # by connection
 
 _MORE = getattr(socket, "MSG_MORE", 0)
-_WRITE_WILL_TELL = suppress(OSError)
 
 
 def _message(kind: bytes, body: bytes) -> bytes:
@@ -32,8 +31,7 @@ def _message(kind: bytes, body: bytes) -> bytes:
 _EXECUTE = _message(b"E", b"\0" + INT32(0))
 
 
-@lru_cache(32)
-def _describe(sql: str) -> tuple[bytes, bytes]:
+def _prepare_and_bind(sql: str) -> tuple[bytes, bytes]:
     """The messages that prepare it, and the start of one that binds it."""
     text, parameters = numbered(sql)
     name = f"onceward_{hashlib.sha256(text.encode()).hexdigest()[:16]}_{text.split()[0]}".encode()
@@ -42,14 +40,12 @@ def _describe(sql: str) -> tuple[bytes, bytes]:
     return prepare, b"\0%b\0" % name + struct.pack("!hhh", 1, 1, len(parameters))
 
 
-def _bound(sql: str, params: Params) -> bytes:
-    values = sized(encode(sql, params, "utf-8"))  # asyncpg allows no other
-    return _message(b"B", b"%b%b\0\0" % (_describe(sql)[1], values)) + _EXECUTE
+def _bind_and_execute(start: bytes, values: bytes = b"") -> bytes:
+    return b"B%b%b%b\0\0%b" % (INT32(len(start) + len(values) + 6), start, values, _EXECUTE)
 
 
-@lru_cache(32)
-def _command(sql: str) -> bytes:
-    return _bound(sql, {})
+_PREPARE_COMMIT, _BIND_COMMIT = _prepare_and_bind("COMMIT")
+_COMMIT = _bind_and_execute(_BIND_COMMIT)
 
 
 class _Borrowed(socket.socket):
@@ -77,25 +73,36 @@ class Pipeline:
 
     def __init__(self, connection: Any) -> None:
         self._socket = _plain_socket(connection._transport)
-        self._prepared: set[str] = set()
+        self._prepared: dict[str, bytes] = {}  # how the binding of each starts
+        self._statements: dict[str, Any] = {}  # asyncpg's own, whose cache takes longer to ask
+        sources: list[str | None] = []
+        self.notice_sources = sources
+        self.listener = _Callback(lambda _, notice: sources.append(notice.server_source_function), False)
 
-    async def send(self, connection: Any, statements: Sequence[Statement], query: str, *args: Any) -> Any:
-        """Run `statements` and then `query`, whose rows it gives."""
+    async def send(self, connection: Any, sql: str, params: Params, query: str, args: Sequence[Any]) -> Any:
+        """Run `sql` and then `query`, whose rows it gives. An empty `query` stands for COMMIT."""
         transport, messages = connection._transport, b""
         try:
-            for sql, params in statements:
-                if sql not in self._prepared:
-                    self._prepared.add(sql)
-                    messages += _describe(sql)[0]
-                messages += _bound(sql, params) if params else _command(sql)
+            if sql not in self._prepared:
+                messages, self._prepared[sql] = _prepare_and_bind(sql)
+                messages += _PREPARE_COMMIT
+            values = sized(encode(sql, params, "utf-8")) if params else b""  # asyncpg allows no other
+            messages += _bind_and_execute(self._prepared[sql], values)
+            if not query:
+                messages += _COMMIT
             if self._socket and not (transport.is_closing() or transport.get_write_buffer_size()):
-                # The kernel holds these back for asyncpg's own write, so the server wakes only once.
-                with _WRITE_WILL_TELL:
+                try:  # noqa: SIM105
+                    # The kernel holds these back for asyncpg's own write, so the server wakes only once.
                     messages = messages[self._socket.send(messages, _MORE) :]
+                except OSError:
+                    pass  # the transport's write will tell
             if messages:
                 transport.write(messages)
-            statement = await connection._get_statement(query, None)
+            statement = self._statements.get(query)
+            if statement is None or statement.closed or not statement.name:  # an unnamed one does not last
+                statement = self._statements[query] = await connection._get_statement(query, None)
             return await connection._protocol.bind_execute(statement, args, "", 0, False, None)
         except BaseException:
             self._prepared.clear()
+            self._statements.clear()
             raise

@@ -13,8 +13,8 @@ from onceward.core.errors import OncewardError, SetupError
 from onceward.core.http import Effects, RouteOptions
 from onceward.core.runner import SYNC
 from onceward.core.store import Store
-from onceward.web.asgi_call import App, Receive, Scope, Send
 from onceward.web.asgi_lifespan import check_tables, checked_lifespan
+from onceward.web.asgi_messages import App, Receive, Scope, Send
 from onceward.web.decorator import Binding, Decorator, Handler, Protection, protection_of, report
 from onceward.web.fastapi.endpoint import PASS, protect_endpoint, scope_dependency
 from onceward.web.fastapi.openapi import document

@@ -2,13 +2,12 @@
 
 import functools
 import inspect
-from dataclasses import dataclass
 from inspect import Parameter
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 
 from fastapi import Depends, Request
 
-from onceward.web.asgi_call import Scope
+from onceward.web.asgi_messages import Scope
 from onceward.web.decorator import SAFE_METHODS, Handler, Protection
 from onceward.web.fastapi.order import exit_dependencies_before_the_answer
 from onceward.web.late import LateExchange
@@ -21,24 +20,19 @@ Identified = tuple[Scope, dict[str, Any]]  # with any arguments that FastAPI has
 _NOT_ROUTED: Identified = {}, {}
 
 
-@dataclass(slots=True)
-class Pass:
-    """One run of FastAPI's handling of a protected request. It is kept in the ASGI scope."""
+class Pass(Protocol):
+    """What the ASGI scope holds while FastAPI handles a protected request."""
 
     exchange: LateExchange
     protection: Protection
 
 
-async def identify(scope: Scope, caller: object) -> Scope:
-    if this := scope.get(PASS):
-        exit_dependencies_before_the_answer(scope)
-        await this.exchange.identify(caller)
-    return scope
-
-
 def scope_dependency(scope: Handler) -> Handler:
     async def claim(onceward_request: Request, onceward_caller: Annotated[Any, Depends(scope)]) -> Identified:
-        return await identify(onceward_request.scope, onceward_caller), {}
+        if this := onceward_request.scope.get(PASS):
+            exit_dependencies_before_the_answer(onceward_request.scope)
+            await this.exchange.identify(onceward_caller)
+        return onceward_request.scope, {}
 
     return claim
 

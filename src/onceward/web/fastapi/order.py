@@ -11,7 +11,7 @@ from fastapi import Depends, Request
 from fastapi.routing import APIRoute
 
 from onceward.core.errors import SetupError
-from onceward.web.asgi_call import Message, Scope
+from onceward.web.asgi_messages import Message, Scope
 
 
 def exit_dependencies_before_the_answer(scope: Scope) -> None:

@@ -17,7 +17,7 @@ from fastapi.routing import APIRoute
 from onceward.core.errors import ReplayForbidden
 from onceward.core.http import DENIALS
 from onceward.core.records import Answer
-from onceward.web.asgi_call import App, Message, Scope, body_once
+from onceward.web.asgi_messages import App, Message, Scope, body_once, decoded
 from onceward.web.fastapi.endpoint import PARAMETER
 from onceward.web.late import Key, LateExchange
 
@@ -79,7 +79,7 @@ class Review:
             return ReplayForbidden("This retry lacks a header or cookie that the route requires. Send it.")
         if not sent or sent[0]["status"] not in DENIALS:
             return None
-        headers = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in sent[0]["headers"]]
+        headers = decoded(sent[0]["headers"])
         return Answer(sent[0]["status"], headers, b"".join(each.get("body", b"") for each in sent))
 
 

@@ -2,34 +2,25 @@
 
 import inspect
 from collections.abc import Awaitable
-from functools import partial
 from typing import Any
 
 from fastapi import Request
 from starlette.concurrency import run_in_threadpool
 
 from onceward.core.errors import InvalidKey, InvalidRequest, MissingKey, OncewardError
-from onceward.core.http import DENIALS, REPLAYED, check_replay
+from onceward.core.http import DENIALS
 from onceward.core.records import Claim
-from onceward.web.asgi_call import (
-    App,
-    ClientGone,
-    Message,
-    ProtectedCall,
-    Receive,
-    Scope,
-    Send,
-    body_once,
-    send_answer,
-)
-from onceward.web.callers import line_for
+from onceward.web.asgi_call import ProtectedCall
+from onceward.web.asgi_messages import App, Receive, Scope, Send, body_once
+from onceward.web.callers import CREDENTIAL_HEADERS, line_for
 from onceward.web.decorator import SAFE_METHODS, Protection
-from onceward.web.fastapi.endpoint import PASS, Pass
+from onceward.web.fastapi.endpoint import PASS
 from onceward.web.fastapi.order import check_order
 from onceward.web.fastapi.review import Review
-from onceward.web.late import Guarded, HandlerSkipped, LateExchange
+from onceward.web.guarded import Guarded, HandlerSkipped
+from onceward.web.late import LateExchange
 
-_CREDENTIALS = (b"authorization", b"cookie", b"x-api-key")
+_CREDENTIALS = tuple(map(str.encode, CREDENTIAL_HEADERS))
 
 
 class ProtectedRoute:
@@ -47,59 +38,60 @@ class ProtectedRoute:
         self._review.include(served)
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        return (self._serve if scope["method"] in self._methods else self._handle)(scope, receive, send)
+        if scope["method"] not in self._methods:
+            return self._handle(scope, receive, send)
+        if not self._order_checked:
+            return self._check_order_first(scope, receive, send)
+        protection = self._protection
+        try:
+            mount = scope["app"]._onceward_mounts[protection.decorator]
+        except (AttributeError, KeyError):
+            raise protection.out_of_reach() from None
+        guarded = mount.require_binding().guarded(protection)
+        return _Call(
+            guarded.store,
+            guarded.route,
+            scope,
+            receive,
+            send,
+            protection=protection,
+            guarded=guarded,
+            review=self._review,
+        ).serve(self._handle)
 
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not self._order_checked:  # again, because a server may run no lifespan
-            await check_order()
-            self._order_checked = True
-        guarded = self._guarded(scope)
-        scope.setdefault("state", {})
-        call = ProtectedCall(guarded.store, guarded.route, scope, receive, send)
-        line = line_for(*map(call.headers.get, _CREDENTIALS))
+    async def _check_order_first(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Again, because a server may run no lifespan."""
+        await check_order()
+        self._order_checked = True
+        await self(scope, receive, send)
+
+
+class _Call(ProtectedCall, kw_only=True):
+    """It is the `Pass` in the ASGI scope, for as long as it lasts."""
+
+    protection: Protection
+    guarded: Guarded
+    review: Review
+
+    async def _open(self, headers: dict[bytes, bytes]) -> LateExchange:
+        line = line_for(*map(headers.get, _CREDENTIALS))
         claim: Claim | OncewardError | None
         try:
-            try:
-                claim = await call.read("", line)
-            except ClientGone:
-                return
-            except (MissingKey, InvalidKey, InvalidRequest) as error:
-                claim = error  # authentication comes first
-            exchange = LateExchange(guarded, claim, line)
-            if answer := await call.run(partial(self._make_pass, exchange, call.body), exchange):
-                if (hook := guarded.route.authorize_replay) and REPLAYED in answer.headers:
-                    verdict = await run_in_threadpool(hook, Request(scope, body_once(call.body, receive)))
-                    check_replay(await verdict if inspect.isawaitable(verdict) else verdict)
-                await send_answer(send, answer)
-        finally:
-            call.close()
+            claim = await self._read(headers, "", line)
+        except (MissingKey, InvalidKey, InvalidRequest) as error:
+            claim = error  # authentication comes first
+        self._scope.setdefault("state", {})
+        self._scope[PASS] = self
+        return LateExchange(self.guarded, claim, line)
 
-    def _guarded(self, scope: Scope) -> Guarded:
-        mount = vars(scope["app"]).get("_onceward_mounts", {}).get(self._protection.decorator)
-        if mount is None:
-            raise self._protection.out_of_reach()
-        guarded: Guarded = mount.require_binding().guarded(self._protection)
-        return guarded
+    async def _ask(self, hook: Any) -> object:
+        verdict = await run_in_threadpool(hook, Request(self._scope, body_once(self._body, self._receive)))
+        return await verdict if inspect.isawaitable(verdict) else verdict
 
-    async def _make_pass(
-        self, exchange: LateExchange, body: bytes, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        scope[PASS] = Pass(exchange, self._protection)
-        answering = False
+    async def _refused_early(self, refusal: int | Exception) -> None:
+        if refusal not in DENIALS and not isinstance(refusal, HandlerSkipped):
+            await self.review(self.exchange, self._scope, self._body)
 
-        async def send_checked(message: Message) -> None:
-            nonlocal answering
-            if message["type"] == "http.response.start":
-                answering = True
-                if not exchange.entered and message["status"] not in DENIALS:
-                    await self._review(exchange, scope, body)
-            await send(message)
-
-        try:
-            await self._handle(scope, receive, send_checked)
-        except Exception as error:
-            if not (answering or exchange.entered or isinstance(error, HandlerSkipped)):
-                await self._review(exchange, scope, body)
-            raise
-        finally:
-            del scope[PASS]
+    def _leave(self) -> None:
+        self._scope.pop(PASS, None)
+        super()._leave()

@@ -13,7 +13,8 @@ from onceward.core.http import Effects, RouteOptions, check_replay
 from onceward.core.runner import SYNC, run_sync
 from onceward.web.decorator import SAFE_METHODS, Binding, Decorator, Handler, Protection, report
 from onceward.web.flask.wsgi import PASS, Pass, ProtectedViews, routed
-from onceward.web.late import HandlerSkipped, LateExchange
+from onceward.web.guarded import HandlerSkipped
+from onceward.web.late import LateExchange
 
 __all__ = ["Idempotency"]
 

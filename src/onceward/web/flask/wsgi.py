@@ -21,7 +21,7 @@ from onceward.core.keys import split_joined
 from onceward.core.records import Answer, Claim
 from onceward.core.runner import run_sync
 from onceward.core.transaction import CURRENT
-from onceward.web.callers import line_for
+from onceward.web.callers import CREDENTIAL_HEADERS, line_for
 from onceward.web.decorator import SAFE_METHODS, Binding, Decorator, Handler, Protection, protection_of
 from onceward.web.late import LateExchange, is_undone
 
@@ -30,7 +30,7 @@ StartResponse = Callable[..., Any]
 
 PASS = "onceward.pass"
 _READ_BYTES = 1 << 16
-_CREDENTIALS = ("HTTP_AUTHORIZATION", "HTTP_COOKIE", "HTTP_X_API_KEY")
+_CREDENTIALS = tuple("HTTP_" + name.upper().replace("-", "_") for name in CREDENTIAL_HEADERS)
 
 
 @dataclass(slots=True)

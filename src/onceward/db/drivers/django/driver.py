@@ -51,7 +51,8 @@ class DjangoDriver(Driver, Host):
         wrapper = connections[self._alias]
         if not application_blocks(wrapper):
             return None
-        transaction = Transaction(self.store, GuestLink(wrapper, self._other_databases))
+        link = GuestLink(wrapper, self._other_databases)
+        transaction = Transaction(self.store, link, link.new_hooks())
         transaction.touch()
         return transaction
 

@@ -1,0 +1,9 @@
+"""The base of the objects that each request makes."""
+
+import msgspec
+
+
+class Transient(msgspec.Struct, eq=False):
+    """A struct gets its fields and defaults in C. A request makes twenty, and `__init__`s would add up."""
+
+    __repr__ = object.__repr__  # fields hold keys and bodies, which must stay out of tracebacks
