@@ -13,7 +13,7 @@ import math
 import random
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from operator import attrgetter
@@ -42,7 +42,6 @@ from onceward.core.watchdog import TICK_S, WATCHDOG
 log = logging.getLogger("onceward")
 
 T = TypeVar("T")
-Connect = Callable[[], Awaitable[Link]]
 
 DATABASE_TIMEOUT_S = 4.0  # for Onceward's own statements, beyond any wait for a lock
 _GRACE_S = 2 * TICK_S  # the watchdog goes first: a cancelled driver would wait for the silent server again
@@ -53,16 +52,13 @@ _UNCONFIRMED = attrgetter("unconfirmed")
 
 
 class Attempts(Transient):
-    """Call `begin`, then end that attempt with `commit`, `fail` or `finish`. Always `close`.
-
-    An adapter whose framework owns the connection passes `connect`, and admits its requests itself.
-    """
+    """Call `begin`, then end that attempt with `commit`, `fail` or `finish`. Always `close`."""
 
     store: Store
     runner: Runner
     _scope: str
     _mode: Mode
-    _connect: Connect | None = None
+    _gate: Gate | None = None  # given, if `_scope` has entered it already
     # What `claim_late` will probably be asked for. Claiming it as the transaction begins saves a round trip.
     likely: Claim | None = None
     _likely_found: Record | None = BUSY
@@ -71,15 +67,13 @@ class Attempts(Transient):
     transaction: Transaction = cast(Transaction, None)  # until `begin`
     _failures: int = 0
     _link: Link | None = None
-    _gate: Gate | None = None
     _trace: Trace | None = None
     _active: bool = False
     _unconfirmed: bool = False
     _committed: bool = False
 
     def __post_init__(self) -> None:
-        if self._connect is None:
-            self.outer = current(self.store.driver.source)
+        self.outer = current(self.store.driver.source)
 
     async def begin(self, claims: Sequence[Claim], *, expects_record: bool = False) -> list[Record | None]:
         store, runner, started_s = self.store, self.runner, time.monotonic()
@@ -87,14 +81,9 @@ class Attempts(Transient):
         while True:
             if store.start_trace:
                 self._trace = store.start_trace()
-            if not (self.outer or self._connect or self._gate):
+            if not (self.outer or self._gate):
                 gate = store.read_gate if self._mode.read_only else store.write_gate
-                try:
-                    await gate.enter(runner, self._scope)
-                except Unavailable:
-                    store.counts["overloads"] += 1
-                    raise
-                self._gate = gate
+                self._gate = await gate.enter(runner, self._scope)
             try:
                 with runner.limit(limit_s + _GRACE_S):
                     return await runner.io(self._begin(claims, expects_record, limit_s))
@@ -108,7 +97,7 @@ class Attempts(Transient):
                 if isinstance(error, TimeoutError):
                     await self._end(discard=True)
                     raise unreachable() from error
-                if stale and not self._connect and self._count_failure():
+                if stale and self._count_failure():
                     await self._discard_keeping_place()
                 elif not await self.fail(error, ours=True):
                     raise
@@ -130,8 +119,7 @@ class Attempts(Transient):
                 outer.store, outer.link, outer.link.new_hooks(), outer=outer
             )
         else:
-            connecting = self._connect() if self._connect else store.driver.connect(read_only=mode.read_only)
-            self._link = link = await connecting
+            self._link = link = await store.driver.connect(read_only=mode.read_only)
             link.on_lost, link.deadline_s = self._leave_gate, time.monotonic() + limit_s
             WATCHDOG.watch(link, store.dialect.ping)
             transaction = Transaction(store, link, link.new_hooks())

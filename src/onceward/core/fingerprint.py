@@ -36,7 +36,7 @@ def fingerprint_request(
     """The fingerprint of an HTTP request, without the fields that `exclude` names."""
     names, paths = _exclusions(exclude if isinstance(exclude, str) else tuple(exclude))
     kind, content = _canonical_body(content_type, body, names, paths)
-    verb, target = method.encode(errors="surrogatepass").upper(), path.encode(errors="surrogatepass")
+    verb, target = method.encode("utf-8", "surrogatepass").upper(), path.encode("utf-8", "surrogatepass")
     fields = canonical_form(query, names) if query else b""
     digest = sha256(
         b"request %d:%b%d:%b%d:%b%b:" % (len(verb), verb, len(target), target, len(fields), fields, kind)

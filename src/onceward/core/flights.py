@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+from array import array
 from collections import Counter
 
 from onceward.core.gate import FairQueue, overloaded
@@ -38,7 +39,7 @@ class Flights:
         self._counts = counts
         self.gathered: dict[object, Identity] = {}  # what waits for a batch, or is in one
         self._lock = threading.Lock()
-        self._completed = [0] * _REMEMBERED_KEYS  # hashes; a later key may take an earlier one's place
+        self._completed = array("q", [0]) * _REMEMBERED_KEYS  # hashes, each until a later key takes its place
 
     def seen_completed(self, identity: Identity) -> bool:
         mark = hash(identity)

@@ -2,10 +2,10 @@
 
 import threading
 import time
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Container, Hashable
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 from msgspec import field
 
@@ -16,6 +16,7 @@ from onceward.core.transient import Transient
 T = TypeVar("T")
 
 _LEAST_PLACES_TO_RESERVE_ONE = 5
+_LEAST_PLACES_FOR_GROUPS = 8
 
 
 def overloaded() -> Unavailable:
@@ -91,8 +92,8 @@ class _Ticket(Transient):
     since_s: float = field(default_factory=time.monotonic)
     admitted: bool | None = None
 
-    def decide(self, admitted: bool) -> None:
-        self.admitted = admitted
+    def refuse(self) -> None:
+        self.admitted = False
         self.signal.set()
 
 
@@ -104,11 +105,17 @@ class Gate:
     """
 
     def __init__(
-        self, places: int, max_queue: int, timeout_s: float, on_vacancy: Callable[[], object] = tuple
+        self,
+        places: int,
+        max_queue: int,
+        timeout_s: float,
+        on_vacancy: Callable[[], object] = tuple,
+        counts: Counter[str] | None = None,
     ) -> None:
         """`on_vacancy` is called when a place is left and nobody takes it."""
         self._places = self._free = places
         self._on_vacancy = on_vacancy
+        self._counts = Counter[str]() if counts is None else counts
         self._held: dict[Hashable, int] = {}
         self._timeout_s = timeout_s
         self.waiting: FairQueue[_Ticket] = FairQueue(max_queue)
@@ -119,15 +126,16 @@ class Gate:
         with self._lock:
             fewer = max(self._places - most_places, 0)
             self._places, self._free = self._places - fewer, self._free - fewer
+            self._admits_in_groups = self._places >= _LEAST_PLACES_FOR_GROUPS
             self._reserved = int(self._places >= _LEAST_PLACES_TO_RESERVE_ONE)
 
-    async def enter(self, runner: Runner, scope: str) -> None:
+    async def enter(self, runner: Runner, scope: str) -> Self:
         with self._lock:
             if self._free and self._admit(scope):
-                return
+                return self
             ticket = _Ticket(runner.signal())
             if refused := self.waiting.push(scope, ticket):
-                refused.decide(False)
+                refused.refuse()
         try:
             await ticket.signal.wait(self._timeout_s)
         except BaseException:
@@ -135,7 +143,9 @@ class Gate:
                 self.leave(scope)
             raise
         if not (ticket.admitted or self._withdraw(scope, ticket)):
+            self._counts["overloads"] += 1
             raise overloaded()
+        return self
 
     def leave(self, scope: str) -> None:
         with self._lock:
@@ -143,7 +153,9 @@ class Gate:
             if (held := self._held.pop(scope)) > 1:
                 self._held[scope] = held - 1
             if self.waiting.size and self._admit(neediest := self._neediest()):
-                self.waiting.pop(neediest).decide(True)
+                ticket = self.waiting.pop(neediest)
+                ticket.admitted = True
+                ticket.signal.set_with_others() if self._admits_in_groups else ticket.signal.set()
                 return
         self._on_vacancy()
 
@@ -169,7 +181,7 @@ class Gate:
             for scope, ticket in self.waiting.entries():
                 if ticket.since_s < before_s:
                     self.waiting.remove(scope, ticket)
-                    ticket.decide(False)
+                    ticket.refuse()
 
     def _withdraw(self, scope: str, ticket: _Ticket) -> bool:
         with self._lock:

@@ -34,7 +34,9 @@ def quote(key: str) -> str:
 
 def split_joined(value: str | None) -> list[str]:
     """The headers behind a value from a WSGI server, which joins repeated ones with commas."""
-    return [] if value is None else _LIST_MEMBER.findall("," + value)
+    if value is None:
+        return []
+    return _LIST_MEMBER.findall("," + value) if "," in value else [value]
 
 
 def parse_key(values: Sequence[str]) -> str | None:

@@ -119,6 +119,7 @@ class Turn(Transient):
         """For a key in flight. Its leader in this process asks the database again, and the rest follow it."""
         runner, flights = self._attempts.runner, self._store.flights
         pause_s = _FIRST_POLL_S
+        await self._attempts.close()  # it may have been given a place at the gate
         while True:
             self._note_busy()
             left_s = deadline_s - time.monotonic()

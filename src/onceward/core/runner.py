@@ -11,12 +11,13 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from inspect import isawaitable, iscoroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
 from msgspec import field
 
+from onceward.core.cohorts import cohorts_of
 from onceward.core.deadlines import Timeout, deadlines_of
 from onceward.core.errors import SetupError
 from onceward.core.threads import Threads
@@ -25,8 +26,17 @@ from onceward.core.transient import Transient
 T = TypeVar("T")
 P = ParamSpec("P")
 Operation = Coroutine[Any, Any, T]
+Limit = Callable[[float], AbstractContextManager[object]]
 
-_NO_LIMIT = nullcontext()
+
+class _Unlimited(Transient):
+    _seconds: float
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *raised: object) -> None:
+        pass
 
 
 def run_sync(operation: Operation[T]) -> T:
@@ -67,11 +77,17 @@ class Signal(Protocol):
 
     def set(self) -> None: ...
 
+    def set_with_others(self) -> None:
+        """On an event loop, the waiter wakes a little later, with any others that are set meanwhile."""
+
     async def wait(self, timeout_s: float) -> None: ...
 
 
 class Runner(ABC):
     """How an operation waits, and how it calls the database and the application."""
+
+    # Raises TimeoutError after so many seconds, where the driver can be interrupted.
+    limit: Limit = _Unlimited
 
     @abstractmethod
     def signal(self) -> Signal: ...
@@ -91,10 +107,6 @@ class Runner(ABC):
         """Run an operation that uses the driver."""
         return operation
 
-    def limit(self, seconds: float) -> AbstractContextManager[object]:
-        """Raise TimeoutError after `seconds`, where the driver can be interrupted."""
-        return _NO_LIMIT
-
     def shield(self, operation: Operation[T]) -> Awaitable[T]:
         """Finish `operation` even if the caller is cancelled."""
         return operation
@@ -111,6 +123,8 @@ class _ThreadSignal:
 
     def set(self) -> None:
         self._event.set()
+
+    set_with_others = set
 
     async def wait(self, timeout_s: float) -> None:
         self._event.wait(timeout_s)
@@ -137,17 +151,22 @@ class SyncRunner(Runner):
 
 class _LoopSignal(Transient):
     _woken: asyncio.Future[None] = field(default_factory=asyncio.Future)
-    _loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     _thread: int = field(default_factory=threading.get_ident)
 
     def set(self) -> None:
         if threading.get_ident() != self._thread:
-            self._loop.call_soon_threadsafe(self.set)
+            self._woken.get_loop().call_soon_threadsafe(self.set)
         elif not self._woken.done():
             self._woken.set_result(None)
 
+    def set_with_others(self) -> None:
+        if threading.get_ident() == self._thread:
+            cohorts_of(self._woken.get_loop()).add(self.set)
+        else:
+            self.set()
+
     async def wait(self, timeout_s: float) -> None:
-        deadlines = deadlines_of(self._loop)
+        deadlines = deadlines_of(self._woken.get_loop())
         deadlines.add(self.set, timeout_s)
         try:
             await self._woken
@@ -156,6 +175,8 @@ class _LoopSignal(Transient):
 
 
 class AsyncRunner(Runner):
+    limit: Limit = Timeout
+
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()  # the loop holds tasks only weakly
 
@@ -171,9 +192,6 @@ class AsyncRunner(Runner):
     async def call(self, function: Callable[..., Any], *args: Any) -> Any:
         result = function(*args)
         return await result if isawaitable(result) else result
-
-    def limit(self, seconds: float) -> AbstractContextManager[object]:
-        return Timeout(seconds)
 
     def shield(self, operation: Operation[T]) -> Awaitable[T]:
         return asyncio.shield(self._hold(asyncio.create_task(operation)))
@@ -194,6 +212,8 @@ class ThreadedRunner(AsyncRunner):
 
     The threads are its own, so a commit never queues behind handlers that are waiting for it.
     """
+
+    limit = _Unlimited
 
     def __init__(self, threads: int) -> None:
         super().__init__()
@@ -230,9 +250,6 @@ class ThreadedRunner(AsyncRunner):
         if errors:
             raise errors.pop()
         return values[0]
-
-    def limit(self, seconds: float) -> AbstractContextManager[object]:
-        return _NO_LIMIT
 
 
 SYNC = SyncRunner()

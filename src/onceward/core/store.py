@@ -36,7 +36,9 @@ class Store:
 
     def _gate(self, places: int) -> Gate:
         settings = self.settings
-        return Gate(places, settings.max_queue, settings.queue_timeout_s, self.driver.give_back_spares)
+        return Gate(
+            places, settings.max_queue, settings.queue_timeout_s, self.driver.give_back_spares, self.counts
+        )
 
     @cached_property
     def loop_runner(self) -> Runner:

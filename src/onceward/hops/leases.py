@@ -15,7 +15,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Self, TypeVar
 
-from onceward.core.attempts import Attempts, Connect
+from onceward.core.attempts import Attempts
 from onceward.core.errors import OutcomeUnknown, SetupError, Unavailable
 from onceward.core.protocol import Turn, Work, answer_from, call_inside
 from onceward.core.records import Claim, Record
@@ -62,18 +62,17 @@ class Leases:
         store: Store,
         runner: Runner,
         scope: str = "",
-        connect: Connect | None = None,
         *,
         reading: bool = False,
     ) -> None:
         self.store, self.runner = store, runner
-        self._scope, self._connect = scope, connect
+        self._scope = scope
         apart = reading and store.driver.readers is not None  # so that a poll takes no write lock on SQLite
         self._own_mode = store.mode._replace(isolation="read-committed", read_only=apart)
 
     def attempts(self, *, own: bool = True) -> Attempts:
         mode = self._own_mode if own else self.store.mode
-        return Attempts(self.store, self.runner, self._scope, mode, self._connect)
+        return Attempts(self.store, self.runner, self._scope, mode)
 
     def rows(self, attempts: Attempts) -> LeaseRows:
         return LeaseRows(self.store.dialect, attempts.transaction.link, nested=attempts.outer is not None)

@@ -1,6 +1,7 @@
 """Chooses how a route's key is held, for every adapter."""
 
-from onceward.core.attempts import Attempts, Connect
+from onceward.core.attempts import Attempts
+from onceward.core.gate import Gate
 from onceward.core.http import Exchange, Route
 from onceward.core.protocol import Turn
 from onceward.core.records import Claim
@@ -17,13 +18,14 @@ def open_exchange(
     route: Route,
     scope: str,
     claim: Claim | None,
-    connect: Connect | None = None,
+    entered: Gate | None = None,
 ) -> Exchange:
+    """With effects in the database, `scope` may have `entered` the gate already."""
     if route.effects == "steps" and claim:
-        steps = StepsRoute(Leases(store, runner, scope, connect), claim, route.wait_s)
+        steps = StepsRoute(Leases(store, runner, scope), claim, route.wait_s)
         return StepsExchange(route, steps, runner, keyed=True)
     if route.effects != "database":
-        holder = RouteLease(Leases(store, runner, scope, connect), route, claim) if claim else Unkeyed()
+        holder = RouteLease(Leases(store, runner, scope), route, claim) if claim else Unkeyed()
         return ExternalExchange(route, holder, runner, keyed=claim is not None)
-    attempts = Attempts(store, runner, scope, store.handler_mode, connect)
+    attempts = Attempts(store, runner, scope, store.handler_mode, entered)
     return Exchange(route, Turn(attempts, claim, route.wait_s), runner, keyed=claim is not None)

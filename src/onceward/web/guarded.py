@@ -1,9 +1,11 @@
 """What a late exchange keeps between requests, and what stands in until it knows its caller."""
 
+import math
+
 from onceward.core.gate import Gate
 from onceward.core.http import Route
 from onceward.core.protocol import Turn
-from onceward.core.runner import Runner
+from onceward.core.runner import SYNC, Runner
 from onceward.core.store import Store
 from onceward.core.transaction import Transaction
 from onceward.web.callers import Callers
@@ -21,6 +23,7 @@ class Guarded:
         self.callers = callers
         self.external = route.effects != "database"
         self.authentication_queries: bool | None = None
+        self.queues_early_from_s = math.inf if runner is SYNC else 0.0
 
 
 def lobby_for(store: Store) -> Gate:

@@ -28,6 +28,7 @@ from onceward.core.records import BUSY, Answer, Claim, decode_result
 from onceward.core.runner import Operation
 from onceward.core.transaction import ANSWERED, CURRENT, Transaction
 from onceward.core.transient import Transient
+from onceward.web.early import EarlyPlace, early_place
 from onceward.web.exchanges import open_exchange
 from onceward.web.guarded import Guarded, HandlerSkipped, LateTurn, NotBegun
 
@@ -64,6 +65,7 @@ class LateExchange(Transient):
     _keyless: Attempts | None = None  # behind `_exchange`, if that began without a key
     _turn: LateTurn | None = None  # its holder then, also in later passes
     _not_begun: NotBegun | None = None
+    _place: EarlyPlace | None = None
     _verdict: Answer | OncewardError | None = None
     _in_lobby: bool = False
     _vetted: bool = False
@@ -88,6 +90,9 @@ class LateExchange(Transient):
                 await guarded.lobby.enter(guarded.runner, self._line)
                 self._in_lobby = True
         elif guarded.authentication_queries is False and self.key is UNKNOWN:
+            if guarded.store.write_gate.waiting.size and (place := early_place(guarded, self._line)):
+                await place.wait()
+                self._place = place
             self.transaction = self._not_begun = NotBegun(
                 guarded.store, _NO_LINK, [], guarded.route.other_databases
             )
@@ -186,9 +191,11 @@ class LateExchange(Transient):
         assert self._not_begun is not None
         CURRENT.set(self._not_begun.enclosing)
         self.key, guarded = WANTED, self._guarded
+        if not (entered := self._place.take(caller) if self._place else None):
+            guarded.callers.confirm(self._line, caller)
         try:
             self._exchange = exchange = open_exchange(
-                guarded.store, guarded.runner, guarded.route, caller, claim
+                guarded.store, guarded.runner, guarded.route, caller, claim, entered
             )
             if recorded := await exchange.replay():
                 self.key, self._verdict, self.likely_status = DECIDED, recorded, recorded.status
@@ -226,18 +233,22 @@ class LateExchange(Transient):
         if self._exchange and self.key is HELD:
             self._exchange.check_answer_size(size_bytes)
 
-    async def settle(self, answer: Answer, *, handled: bool = True) -> bool:
-        if self._is_void():
-            denied = self.key is DECIDED and answer.status in DENIALS and not self._skipped
-            await self._end_void_pass()
-            return denied
-        if (
-            self._guarded.external and not self.entered
-        ):  # nothing was attempted, so only a refusal to record is kept
+    def settle(self, answer: Answer, *, handled: bool = True) -> Operation[bool]:
+        if self._exchange is None or self._is_void():
+            return self._settle_without_key(answer)
+        # Nothing was attempted, so only a refusal to record is kept.
+        if self._guarded.external and not self.entered:
             handled = answer.status in self._guarded.route.recorded_statuses
         if self._turn:
             self._turn.refused = 400 <= answer.status < 500 and answer.status != 412
-        return self._exchange is None or await self._exchange.settle(answer, handled=handled)
+        return self._exchange.settle(answer, handled=handled)
+
+    async def _settle_without_key(self, answer: Answer) -> bool:
+        if not self._is_void():
+            return True
+        denied = self.key is DECIDED and answer.status in DENIALS and not self._skipped
+        await self._end_void_pass()
+        return denied
 
     async def abandon(self, error: Exception | None) -> bool:
         if self._is_void():
@@ -265,7 +276,7 @@ class LateExchange(Transient):
     async def close(self) -> None:
         if self._in_lobby:
             self._leave_lobby()
-        if self._caller is None and self._keyless and self._keyless.likely:
+        if self._caller is None and (self._place or (self._keyless and self._keyless.likely)):
             self._guarded.callers.doubt(self._line)
         if self._not_begun:
             self._not_begun.phase = ANSWERED

@@ -10,6 +10,7 @@ import hashlib
 import socket
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -44,6 +45,7 @@ def _bind_and_execute(start: bytes, values: bytes = b"") -> bytes:
     return b"B%b%b%b\0\0%b" % (INT32(len(start) + len(values) + 6), start, values, _EXECUTE)
 
 
+_command = lru_cache(32)(_bind_and_execute)
 _PREPARE_COMMIT, _BIND_COMMIT = _prepare_and_bind("COMMIT")
 _COMMIT = _bind_and_execute(_BIND_COMMIT)
 
@@ -86,8 +88,10 @@ class Pipeline:
             if sql not in self._prepared:
                 messages, self._prepared[sql] = _prepare_and_bind(sql)
                 messages += _PREPARE_COMMIT
-            values = sized(encode(sql, params, "utf-8")) if params else b""  # asyncpg allows no other
-            messages += _bind_and_execute(self._prepared[sql], values)
+            if params:  # asyncpg allows no other encoding
+                messages += _bind_and_execute(self._prepared[sql], sized(encode(sql, params, "utf-8")))
+            else:
+                messages += _command(self._prepared[sql])
             if not query:
                 messages += _COMMIT
             if self._socket and not (transport.is_closing() or transport.get_write_buffer_size()):

@@ -5,7 +5,6 @@ session does so with the key, and an attempt that is made again starts with a fr
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from io import BytesIO
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 from flask import Flask, Response, current_app, has_app_context
 from werkzeug.exceptions import ClientDisconnected, HTTPException
 from werkzeug.http import HTTP_STATUS_CODES
-from werkzeug.wsgi import ClosingIterator, get_content_length, get_input_stream
+from werkzeug.wsgi import get_content_length, get_input_stream
 
 from onceward.core.errors import InvalidKey, InvalidRequest, MissingKey, OncewardError, SetupError
 from onceward.core.http import Route, stream_refused
@@ -21,6 +20,7 @@ from onceward.core.keys import split_joined
 from onceward.core.records import Answer, Claim
 from onceward.core.runner import run_sync
 from onceward.core.transaction import CURRENT
+from onceward.core.transient import Transient
 from onceward.web.callers import CREDENTIAL_HEADERS, line_for
 from onceward.web.decorator import SAFE_METHODS, Binding, Decorator, Handler, Protection, protection_of
 from onceward.web.late import LateExchange, is_undone
@@ -33,8 +33,7 @@ _READ_BYTES = 1 << 16
 _CREDENTIALS = tuple("HTTP_" + name.upper().replace("-", "_") for name in CREDENTIAL_HEADERS)
 
 
-@dataclass(slots=True)
-class Pass:
+class Pass(Transient):
     """One run of Flask's handling of a protected request. It is kept in the WSGI environment."""
 
     exchange: LateExchange
@@ -70,6 +69,12 @@ class Pass:
     def discard(self) -> None:
         self.cancel_follow_up()
         getattr(self.output, "close", _nothing)()
+
+
+class _Body(list[bytes]):
+    """What a WSGI server sends, and then closes."""
+
+    close: Callable[[], object]
 
 
 def _nothing() -> None:
@@ -152,14 +157,17 @@ class ProtectedViews:
         pristine = dict(environ)
         try:
             while (replayed := run_sync(exchange.replay())) is None:
-                environ.clear()
-                this = Pass(exchange, protection)
-                environ.update(pristine, **{PASS: this, "wsgi.input": BytesIO(body)})
+                environ[PASS] = this = Pass(exchange, protection)
+                environ["wsgi.input"] = BytesIO(body)
                 if answer := self._make_pass(this, environ):
                     if is_undone(exchange, answer.status):
                         this.cancel_follow_up()
                     start_response(this.status_line, this.headers)
-                    return ClosingIterator([answer.body], getattr(this.output, "close", None))
+                    output = _Body((answer.body,))
+                    output.close = getattr(this.output, "close", _nothing)
+                    return output
+                environ.clear()
+                environ.update(pristine)
         finally:
             run_sync(exchange.close())
         reason = HTTP_STATUS_CODES.get(replayed.status, "UNKNOWN").upper()

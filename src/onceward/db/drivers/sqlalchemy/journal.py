@@ -9,11 +9,13 @@ One order has no equivalent on a single connection: a write is rolled back after
 committed on top of it. `check` finds that, and then nothing may commit.
 """
 
-from dataclasses import dataclass, field
 from enum import Enum, auto
 from operator import attrgetter
 
+from msgspec import field
+
 from onceward.core.errors import SetupError
+from onceward.core.transient import Transient
 from onceward.db.drivers.sqlalchemy.statements import READ, WRITE, Kind, depends_on, tables_written
 
 _OWNER = attrgetter("owner")
@@ -21,17 +23,17 @@ _COMPACT_EVERY = 8
 _MAX_SEGMENTS = 2000
 
 
-class Party:
+class Party(Transient):
     """One session's transaction."""
 
-    def __init__(self, *, given: bool = False) -> None:
-        self.given = given  # its connection was given to work or a block, which commits by returning
-        self.marks: list[tuple[str, int]] = []  # its savepoints: a name, and the next segment's number
-        self.failed = False  # PostgreSQL would refuse its statements until it rolls back
-        self.lost = False  # its writes were undone without its asking
-        self.changed = False
-        self.unlocked = False  # its locks ended with the real transaction
-        self.worker: object = None  # the task or thread that last wrote for it
+    given: bool = False  # its connection was given to work or a block, which commits by returning
+    # Its savepoints: a name, and the next segment's number.
+    marks: list[tuple[str, int]] = field(default_factory=list)
+    failed: bool = False  # PostgreSQL would refuse its statements until it rolls back
+    lost: bool = False  # its writes were undone without its asking
+    changed: bool = False
+    unlocked: bool = False  # its locks ended with the real transaction
+    worker: object = None  # the task or thread that last wrote for it
 
     @property
     def since(self) -> int:
@@ -46,8 +48,7 @@ class State(Enum):
     BLOCK = auto()  # an open block, whose savepoint must survive
 
 
-@dataclass(slots=True, eq=False)
-class Segment:
+class Segment(Transient):
     number: int
     savepoint: str | None
     state: State
@@ -66,13 +67,22 @@ def interleaved() -> SetupError:
     )
 
 
-class Journal:
-    def __init__(self, spare: str | None) -> None:
-        self.segments: list[Segment] = []
-        self.spare = spare  # a savepoint after which there have only been plain reads
-        self.next_number = 0
-        self.dead = False
-        self._compact_at = _COMPACT_EVERY
+class Journal(Transient):
+    spare: str | None  # a savepoint after which there have only been plain reads
+    segments: list[Segment] = field(default_factory=list)
+    next_number: int = 0
+    dead: bool = False
+    _compact_at: int = _COMPACT_EVERY
+
+    def continues(self, party: Party, sql: str) -> bool:
+        """Add a write, if it is the usual one: the only party so far has written, and goes on."""
+        if len(self.segments) != 1 or self.spare or party.marks:
+            return False
+        (only,) = self.segments
+        if only.owner is not party or only.kind is not WRITE:
+            return False
+        only.writes.add(sql)
+        return True
 
     def on_top(self, party: Party) -> bool:
         """Whether `party` can go on without a new savepoint."""

@@ -32,9 +32,9 @@ class Lease:
 
     is_detached = False
 
-    def __init__(self, sharing: Sharing, checkout: Checkout, *, given: bool = False) -> None:
+    def __init__(self, sharing: Sharing, checkout: Checkout) -> None:
         self.sharing, self.checkout = sharing, checkout
-        self.party = Party(given=given)
+        self.party = Party()
         self.is_valid = True
         self.autocommit = False  # named as the drivers do, since SQLAlchemy and listeners read and set it
         self._begun = False  # by a BEGIN in SQL, which suspends autocommit
@@ -240,7 +240,7 @@ class Cursor:
         party = lease.party
         if not party.changed:
             party.changed = kind is CALL or (kind is WRITE and bool(self.rowcount or self.description))
-        if lease.commits_each_statement:
+        if lease.autocommit and lease.commits_each_statement:
             lease.commit()
         return self
 

@@ -1,15 +1,12 @@
 """Carries out the journal's plans on the one connection, for one session at a time."""
 
 import time
-from collections.abc import Callable
-from typing import Any, NoReturn
-
-from sqlalchemy.util import await_only
+from typing import NoReturn
 
 from onceward.core.errors import SetupError, Unavailable
 from onceward.core.ports import Fault, Link
-from onceward.core.runner import Operation, run_sync
-from onceward.core.transaction import Phase, Transaction, ended_early
+from onceward.core.transaction import OPEN, Transaction, ended_early
+from onceward.core.transient import Transient
 from onceward.db.drivers.sqlalchemy.journal import Journal, Party, interleaved
 from onceward.db.drivers.sqlalchemy.statements import CALL, READ, WRITE, Kind
 from onceward.db.drivers.sqlalchemy.turns import TaskTurns, ThreadTurns
@@ -29,18 +26,19 @@ def swallowed_error() -> SetupError:
     )
 
 
-class Sharing:
+class Sharing(Transient):
     """Methods that are not async are called by SQLAlchemy, with the turn taken."""
 
-    def __init__(self, transaction: Transaction, inner: Link, spare: str | None, *, is_async: bool) -> None:
-        self.transaction, self.inner = transaction, inner
-        self.journal = Journal(spare)
-        self.turns = TaskTurns() if is_async else ThreadTurns()
-        self.drive: Callable[[Operation[Any]], Any] = await_only if is_async else run_sync
-        self.database = transaction.store.dialect.name
-        self.error: SetupError | None = None  # why nothing may commit, even if the handler swallowed it
-        self.concluded = self.over = False
-        self.committing = self.ended = False
+    transaction: Transaction
+    inner: Link
+    journal: Journal
+    turns: TaskTurns | ThreadTurns
+    database: str
+    error: SetupError | None = None  # why nothing may commit, even if the handler swallowed it
+    concluded: bool = False
+    over: bool = False
+    committing: bool = False
+    ended: bool = False
 
     def finish(self) -> None:
         self.over = True
@@ -52,7 +50,7 @@ class Sharing:
         """True once a commit that was under way has succeeded or failed."""
         deadline_s = time.monotonic() + _LONGEST_COMMIT_S
         while self.committing and not self.ended and time.monotonic() < deadline_s:
-            self.drive(self.turns.sleep(POLL_S))
+            self.turns.drive(self.turns.sleep(POLL_S))
         return self.committing and self.ended
 
     def writes_elsewhere(self) -> bool:
@@ -70,7 +68,7 @@ class Sharing:
 
     def require_usable(self) -> None:
         transaction = self.transaction
-        if self.concluded or self.over or transaction.phase is not Phase.OPEN:
+        if self.concluded or self.over or transaction.phase is not OPEN:
             raise over()
         if self.error:
             raise SetupError(*self.error.args)
@@ -80,15 +78,18 @@ class Sharing:
     def prepare(self, party: Party, kind: Kind, sql: str) -> None:
         """Before one of a session's statements."""
         journal = self.journal
+        if kind is not READ:
+            party.worker = self.turns.holder()
+        if kind is WRITE and journal.continues(party, sql):
+            return
         if journal.dead:
-            self.drive(self.undo_dead())
+            self.turns.drive(self.undo_dead())
         # On PostgreSQL a read that fails needs a savepoint to return to as well.
         if kind is READ and self.database != "postgres":
             return
         if journal.spare is None and not journal.on_top(party):
-            self.drive(self._take_savepoint())
+            self.turns.drive(self._take_savepoint())
         if kind is not READ:
-            party.worker = self.turns.worker()
             try:
                 journal.add(party, kind, sql)
             except SetupError as error:
@@ -112,7 +113,7 @@ class Sharing:
             await self._return_to(savepoint)
 
     async def _return_to(self, savepoint: str) -> None:
-        if self.error or self.transaction.fault or self.transaction.phase is not Phase.OPEN:
+        if self.error or self.transaction.fault or self.transaction.phase is not OPEN:
             return
         try:
             await self.transaction.roll_back_to(savepoint)
@@ -139,7 +140,7 @@ class Sharing:
         if not self.inner.in_transaction():  # SQLite's ON CONFLICT ROLLBACK
             self.error = self.error or ended_early()
         elif self.database == "postgres":
-            self.drive(self._recover(party))
+            self.turns.drive(self._recover(party))
 
     async def _recover(self, party: Party) -> None:
         try:
@@ -167,7 +168,7 @@ class Sharing:
         """What cannot be undone is reported at the commit, so as not to hide the error behind a rollback."""
         self.journal.end(party, keep=False, since=since)
         if self.journal.dead and not (self.over or self.concluded or self.inner.broken()):
-            self.drive(self.undo_dead())
+            self.turns.drive(self.undo_dead())
 
     async def conclude(self, *, refused: bool) -> None:
         """Open sessions roll back, as they would when closed. Under a success, their writes are a mistake."""

@@ -6,11 +6,11 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 from weakref import ref
 
-import msgspec
+from msgspec import field
 from sqlalchemy import Connection, Engine
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 from sqlalchemy.orm import Session
@@ -18,37 +18,40 @@ from sqlalchemy.orm import Session
 from onceward.core.ports import BASE_SAVEPOINT, Link, Mode, Params, Rows
 from onceward.core.runner import Operation
 from onceward.core.transaction import Transaction
+from onceward.core.transient import Transient
 from onceward.db.drivers.sqlalchemy.follow_up import Reopened
-from onceward.db.drivers.sqlalchemy.journal import Party, Segment, State
+from onceward.db.drivers.sqlalchemy.journal import Journal, Party, Segment, State
 from onceward.db.drivers.sqlalchemy.lease import Lease
 from onceward.db.drivers.sqlalchemy.links import Checkout
 from onceward.db.drivers.sqlalchemy.sessions import bind_with_unsent_changes, tie_event
 from onceward.db.drivers.sqlalchemy.sharing import POLL_S, Sharing, over, swallowed_error, uncommitted
 from onceward.db.drivers.sqlalchemy.statements import Kind, kind_of
+from onceward.db.drivers.sqlalchemy.turns import TaskTurns, ThreadTurns
 
 T = TypeVar("T")
 
 _BLOCK_CONTROL = re.compile(r"(SAVEPOINT|RELEASE SAVEPOINT|ROLLBACK TO SAVEPOINT) (onceward_\d+)")
 _MYSQL_MARK = "onceward_claimed"
+_MARK_MYSQL = f"SAVEPOINT {_MYSQL_MARK}"
 _FOLLOW_UP_GRACE_S = 1.0
 
 # The last few to begin outside protected work, such as a middleware's.
 OLDER_SESSIONS: ContextVar[tuple[ref[Session], ...]] = ContextVar("onceward_older_sessions", default=())
 
 
-class _Use(msgspec.Struct):
+class _Use(Transient):
     thread: int
     worker: object
     objects: object  # the session's identity map, which closing it replaces
 
 
-class _Loan:
+class _Loan(Transient):
     """The connection of the work, or of one block."""
 
-    def __init__(self, savepoint: str = "", block: Segment | None = None) -> None:
-        self.savepoint, self.block = savepoint, block
-        self.connection: Any = None
-        self.party = Party(given=True)
+    savepoint: str = ""
+    block: Segment | None = None
+    connection: Any = None
+    party: Party = field(default_factory=partial(Party, given=True))
 
 
 @lru_cache(64)
@@ -101,7 +104,9 @@ class EngineLink(Link):
     def start(self, transaction: Transaction) -> None:
         transaction.touch()  # every block then takes a savepoint, which `execute` sees
         transaction.kept = False
-        self.sharing = Sharing(transaction, self._inner, self._spare, is_async=self.checkout.dialect.is_async)
+        turns = TaskTurns() if self.checkout.dialect.is_async else ThreadTurns()
+        database = transaction.store.dialect.name
+        self.sharing = Sharing(transaction, self._inner, Journal(self._spare), turns, database)
         for each in OLDER_SESSIONS.get():
             if (session := each()) and session.in_transaction() and not self._has_unsent_changes(session):
                 self._older.append(session)
@@ -135,7 +140,7 @@ class EngineLink(Link):
     async def _own(self, step: Callable[..., Awaitable[T]], sql: str, params: Any) -> T:
         sharing = self.sharing
         if sharing is None or sharing.over or sharing.concluded:
-            self._spare = _MYSQL_MARK if sql == f"SAVEPOINT {_MYSQL_MARK}" else None
+            self._spare = _MYSQL_MARK if sql == _MARK_MYSQL else None
             return await step(sql, params)
         await sharing.turns.wait()
         try:
@@ -240,9 +245,10 @@ class EngineLink(Link):
         return bind_with_unsent_changes(session, self.checkout.dialect) is not None
 
     async def commit(self) -> None:
-        await self.conclude()
-        if self.sharing:
-            self.sharing.finish()
+        if sharing := self.sharing:
+            if not (sharing.concluded and sharing.committing):
+                await self.conclude()
+            sharing.finish()
         await self._inner.commit()
         self._committed = True
 

@@ -6,9 +6,12 @@ import time
 
 from sqlalchemy.util import await_only
 
+from onceward.core.runner import run_sync
+
 
 class ThreadTurns:
-    worker = staticmethod(threading.get_ident)
+    worker = holder = staticmethod(threading.get_ident)
+    drive = staticmethod(run_sync)
 
     def __init__(self) -> None:
         lock = threading.RLock()
@@ -26,6 +29,8 @@ class ThreadTurns:
 
 class TaskTurns:
     """A fair lock that a task may take again, and that is nearly always free. `take` is for greenlets."""
+
+    drive = staticmethod(await_only)
 
     def __init__(self) -> None:
         self._holder: object = None
@@ -65,6 +70,9 @@ class TaskTurns:
             if not turn.cancelled():
                 self._holder, self._depth = task, 1
                 turn.set_result(None)
+
+    def holder(self) -> object:
+        return self._holder
 
     def worker(self) -> object:
         return asyncio._get_running_loop() and asyncio.current_task()  # a thread may use a second engine
