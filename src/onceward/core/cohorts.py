@@ -5,10 +5,9 @@ again. The wait is counted in turns of the event loop, which take no time unless
 """
 
 import asyncio
-from collections.abc import Callable
 from functools import lru_cache
 
-_TURNS = 4  # a short transaction takes six; fewer gain less, and more gain nothing
+_TURNS = 3  # half of those that a short transaction takes
 
 
 class Cohorts:
@@ -16,20 +15,33 @@ class Cohorts:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._wakes: list[Callable[[], None]] = []
+        self._members: list[asyncio.Future[None]] = []
 
-    def add(self, wake: Callable[[], None]) -> None:
-        if not self._wakes:
+    def add(self, woken: asyncio.Future[None]) -> asyncio.Future[None]:
+        """Members wake in the order in which they were added."""
+        if not self._members:
             self._loop.call_soon(self._count_down, _TURNS)
-        self._wakes.append(wake)
+        self._members.append(woken)
+        return woken
 
     def _count_down(self, turns: int) -> None:
         if turns > 1:
             self._loop.call_soon(self._count_down, turns - 1)
             return
-        wakes, self._wakes = self._wakes, []
-        for wake in wakes:
-            wake()
+        members, self._members = self._members, []
+        for woken in members:
+            if not woken.done():
+                woken.set_result(None)
 
 
-cohorts_of = lru_cache(8)(Cohorts)
+cohorts_of = lru_cache(8)(Cohorts)  # one that is dropped still wakes its members
+
+
+def end_with_the_next_cohort() -> asyncio.Future[None]:
+    """For a request that has been answered, and has just let another in.
+
+    It is about to free as many objects as that one will make. If a group did each in one go, the garbage
+    collector would take that for growth, and run for nothing up to ten times as often.
+    """
+    woken: asyncio.Future[None] = asyncio.Future()
+    return cohorts_of(woken.get_loop()).add(woken)

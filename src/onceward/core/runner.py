@@ -161,7 +161,7 @@ class _LoopSignal(Transient):
 
     def set_with_others(self) -> None:
         if threading.get_ident() == self._thread:
-            cohorts_of(self._woken.get_loop()).add(self.set)
+            cohorts_of(self._woken.get_loop()).add(self._woken)
         else:
             self.set()
 

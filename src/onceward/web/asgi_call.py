@@ -5,6 +5,7 @@ import sys
 from collections.abc import Awaitable, Sequence
 from typing import Any
 
+from onceward.core.cohorts import end_with_the_next_cohort
 from onceward.core.errors import OncewardError, SetupError
 from onceward.core.http import REPLAYED, Exchange, Route, check_replay, stream_refused
 from onceward.core.records import Answer, Claim
@@ -176,6 +177,8 @@ class ProtectedCall(Transient):
         self._closed = self.answered = True
         await self._send(start)
         await self._send({"type": "http.response.body", "body": body})
+        if (gate := self._store.write_gate).waiting.size and gate.admits_in_groups:
+            await end_with_the_next_cohort()
         return True
 
     async def _end_pass(self, error: Exception | None) -> bool:
