@@ -4,8 +4,9 @@ In each round every contestant starts afresh on an empty database, takes each lo
 verified, and stops. So no contestant's background work runs during another's turn. The order rotates
 between rounds, to spread the machine's drift evenly.
 
-A ratio near 1 is smaller than that drift. So a control and the contestants that it stands for start once,
-together, and take all their rounds in alternation.
+A ratio near 1 is smaller than that drift. So a control and the contestants that it stands for start together,
+and take their rounds in alternation. They start afresh every few rounds, because one process can be a
+twentieth faster than the next for as long as it lives.
 """
 
 import contextlib
@@ -21,6 +22,8 @@ import psutil
 from bench import usage
 from tests.support.postgres import Postgres, query
 from tests.support.redis import Redis
+
+ROUNDS_PER_START = 4
 
 
 @dataclass(frozen=True)
@@ -133,7 +136,9 @@ def _starts(suite: Suite, rounds: int) -> Iterator[tuple[list[str], range]]:
         groups: dict[str, list[str]] = {}
         for name in names:
             groups.setdefault(suite.controls.get(name, name), []).append(name)
-        yield from ((group, range(1, rounds + 1)) for group in groups.values())
+        for first in range(1, rounds + 1, ROUNDS_PER_START):
+            these = range(first, min(first + ROUNDS_PER_START, rounds + 1))
+            yield from ((group, these) for group in groups.values())
         return
     for index in range(rounds):
         first = index * len(names) // rounds
