@@ -109,6 +109,19 @@ def test_quoting_round_trips(key):
 
 
 @seeded
+@given(st.text('a!#~"\\, \t\n\x7fé', max_size=4), st.sampled_from([0, 250, 252, 255]))
+def test_one_header_means_what_two_equal_ones_do(start, padding):
+    def parsed(values):
+        try:
+            return parse_key(values)
+        except InvalidKey as error:
+            return str(error)
+
+    value = start + "k" * padding
+    assert parsed([value]) == parsed([value, value])
+
+
+@seeded
 @given(st.lists(st.text() | st.text('a"\\ '), min_size=1, max_size=3))
 def test_any_header_gives_a_storable_key_or_invalid_key(values):
     try:

@@ -43,6 +43,25 @@ async def test_a_waiter_that_leaves_gives_up_no_place():
     assert early.cancelled() and late.cancelled()
 
 
+async def test_a_group_wakes_together_in_its_order_and_without_its_cancelled_members():
+    gate, entered = Gate(places=8, max_queue=5, timeout_s=60), []
+
+    async def enter(scope):
+        await gate.enter(ASYNC, scope)
+        entered.append(scope)
+
+    for scope in "01234567":
+        await gate.enter(ASYNC, scope)
+    waiters = [asyncio.create_task(enter(scope)) for scope in "abcd"]
+    for scope in "012":
+        await asyncio.sleep(0)
+        gate.leave(scope)
+    assert entered == []
+    waiters.pop(1).cancel()
+    await asyncio.wait_for(asyncio.gather(*waiters), 30)
+    assert entered == ["a", "c", "d"]
+
+
 async def test_a_wait_for_a_place_ends():
     gate = Gate(places=1, max_queue=5, timeout_s=0.02)
     await gate.enter(ASYNC, "a")

@@ -76,3 +76,27 @@ async def test_a_copy_that_takes_the_key_during_the_rollback_wins(pool, postgres
 
     assert (await post(pool, handler)).status_code == 200
     assert await effects(pool) == ["run 1"]
+
+
+@pytest.mark.parametrize(
+    "cache",
+    [
+        {"statement_cache_size": 1},
+        {"max_cacheable_statement_size": 1},
+        {"max_cached_statement_lifetime": 1e-9},
+    ],
+)
+async def test_keys_hold_whatever_the_statement_cache_drops(pool, postgres_url, cache):
+    async def work(conn):
+        for number in range(3):
+            await conn.fetchval(f"SELECT $1 + {number}", 1)
+        return await conn.execute("INSERT INTO effects VALUES ($1)", "done")
+
+    async with asyncpg.create_pool(postgres_url, min_size=1, max_size=1, **cache) as forgetful:
+        # Each is as a new process, which has not seen the key completed.
+        outcomes = [
+            await AsyncOnceward(forgetful).run(work, scope="alice", operation="pay", key=key)
+            for key in "abcab"
+        ]
+    assert [each.replayed for each in outcomes] == [False, False, False, True, True]
+    assert await effects(pool) == ["done"] * 3
