@@ -10,7 +10,7 @@ from fastapi.security import HTTPBearer, SecurityScopes
 from fastapi.testclient import TestClient
 
 from onceward.web.fastapi import Idempotency
-from tests.http.shop import KEY
+from tests.http.shop import KEY, note
 from tests.http.site import assert_replays
 
 BEARER = HTTPBearer()
@@ -121,3 +121,20 @@ def test_the_claim_adds_no_dependency_and_changes_no_document(shop, kind):
     with TestClient(app):
         assert len(app.routes[-2].dependant.dependencies) == 1
         assert app.openapi() == unstarted.openapi()
+
+
+def test_an_override_that_yields_exits_before_the_commit_although_nothing_else_yields(shop):
+    app, _ = build(shop.once, "plain", "not at all", "nothing")
+    (unrelated,) = {each.call for each in app.routes[-2].dependant.dependencies if each.name == "caller"}
+    committed_before_exit = []
+
+    def yielding():
+        yield "somebody"
+        with shop.engine.begin() as connection:
+            connection.execute(note("on exit"))
+        committed_before_exit.extend(shop.notes)
+
+    app.dependency_overrides[unrelated] = yielding
+    with TestClient(app) as client:
+        assert client.post("/7", headers=SENT).status_code == 200
+    assert (committed_before_exit, shop.notes) == ([], ["on exit"])
