@@ -9,6 +9,7 @@ import asyncpg
 import httpx
 import pytest
 from fastapi import BackgroundTasks, Depends, FastAPI, Header, HTTPException
+from fastapi.responses import StreamingResponse
 
 from onceward import AsyncOnceward
 from onceward.core.runner import ASYNC
@@ -19,6 +20,10 @@ PLACES = 8
 FRESH, REPLAYED, REFUSED = (200, False), (200, True), (401, False)
 
 
+async def nothing():
+    pass
+
+
 class Bank:
     """The token is a gateway's, and X-User says for whom it speaks."""
 
@@ -27,6 +32,7 @@ class Bank:
         self.gate = self.once._store.write_gate
         self.authenticated, self.followed_up = [], []
         self.while_authenticating = self.while_paying = nothing
+        self.failure = None
         app = FastAPI()
 
         async def caller(x_user: Annotated[str, Header()]):
@@ -42,7 +48,7 @@ class Bank:
             await pool.execute("INSERT INTO payments VALUES ($1)", user)
             await self.while_paying()
             tasks.add_task(self.followed_up.append, user)
-            return {"user": user}
+            return self.failure() if self.failure else {"user": user}
 
         self._client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://bank")
 
@@ -55,7 +61,7 @@ class Bank:
     async def payments(self):
         return Counter(row[0] for row in await self.pool.fetch("SELECT * FROM payments"))
 
-    async def queued(self, *requests):
+    async def queued(self, *requests, meanwhile=nothing):
         """Starts them while every place is taken and another waits. Gives their tasks, and who was seen."""
         others = [f"other-{number}" for number in range(PLACES + 1)]
         entries = [asyncio.ensure_future(self.gate.enter(ASYNC, each)) for each in others]
@@ -64,6 +70,7 @@ class Bank:
         tasks = [asyncio.ensure_future(each) for each in requests]
         await until(lambda: self.gate.waiting.size == 1 + len(tasks))
         checked = list(self.authenticated)
+        await meanwhile()
         for entry, other in zip(entries, others, strict=True):
             await entry
             self.gate.leave(other)
@@ -72,10 +79,6 @@ class Bank:
     async def answers(self, *requests):
         tasks, checked = await self.queued(*requests)
         return await asyncio.gather(*tasks), checked
-
-
-async def nothing():
-    pass
 
 
 async def until(condition):
@@ -126,16 +129,47 @@ async def test_a_slow_authentication_holds_no_place_and_is_not_queued_twice_agai
     assert await bank.answers(bank.post("ann", "later")) == ([FRESH], ["ann"])
 
 
-async def test_copies_give_their_places_up_to_wait_for_the_first(bank):
-    paid = asyncio.Event()
+async def test_copies_wait_for_the_first_and_not_for_a_place(bank):
+    paid, copies = asyncio.Event(), []
     bank.while_paying = paid.wait
-    tasks, _ = await bank.queued(*(bank.post("ann", "same") for _ in range(2 * PLACES)))
+
+    async def send_copies():
+        copies.extend(asyncio.ensure_future(bank.post("ann", "same")) for _ in range(2 * PLACES))
+        await until(lambda: len(bank.authenticated) == len(copies))
+        assert bank.gate.waiting.size == 2
+        assert await bank.post("ann", "") == (400, False)
+
     try:
-        await until(lambda: len(bank.authenticated) == len(tasks) and bank.gate._free == PLACES - 1)
+        (first,), _ = await bank.queued(bank.post("ann", "same"), meanwhile=send_copies)
+        await until(lambda: len(bank.authenticated) == len(copies) + 2 and bank.gate._free == PLACES - 1)
     finally:
         paid.set()
-    assert Counter(await asyncio.gather(*tasks)) == {FRESH: 1, REPLAYED: len(tasks) - 1}
+    assert Counter(await asyncio.gather(first, *copies)) == {FRESH: 1, REPLAYED: len(copies)}
     assert await bank.payments() == {"ann": 1}
+
+
+async def test_a_request_that_a_copy_overtakes_gives_its_place_up_to_wait(bank):
+    flights, identity = bank.once._store.flights, ("ann", "http", "same")
+
+    async def overtake():
+        flights.lead(identity)
+
+    bank.while_authenticating = overtake
+    (waiting,), _ = await bank.queued(bank.post("ann", "same"))
+    await until(lambda: bank.authenticated and bank.gate._free == PLACES)
+    assert not waiting.done()
+    flights.land(identity, None)
+    assert await waiting == FRESH
+
+
+async def test_no_background_task_follows_a_rollback_however_long_the_queue(bank):
+    async def sorry():
+        yield b"Sorry"
+
+    bank.failure = lambda: StreamingResponse(sorry(), 503)
+    answers, _ = await bank.answers(*(bank.post("ann", f"k{number}") for number in range(4 * PLACES)))
+    assert set(answers) == {(503, False)}
+    assert (await bank.payments(), bank.followed_up) == ({}, [])
 
 
 async def test_a_long_queue_runs_each_handler_and_background_task_once(bank):

@@ -123,18 +123,22 @@ def test_the_claim_adds_no_dependency_and_changes_no_document(shop, kind):
         assert app.openapi() == unstarted.openapi()
 
 
-def test_an_override_that_yields_exits_before_the_commit_although_nothing_else_yields(shop):
-    app, _ = build(shop.once, "plain", "not at all", "nothing")
-    (unrelated,) = {each.call for each in app.routes[-2].dependant.dependencies if each.name == "caller"}
-    committed_before_exit = []
+def test_what_a_plain_dependency_leaves_on_the_exit_stack_commits_with_the_key(shop):
+    app, committed_before_exit = FastAPI(), []
 
-    def yielding():
-        yield "somebody"
+    def flush():
         with shop.engine.begin() as connection:
             connection.execute(note("on exit"))
         committed_before_exit.extend(shop.notes)
 
-    app.dependency_overrides[unrelated] = yielding
+    async def unit_of_work(request: Request):
+        request.scope["fastapi_inner_astack"].callback(flush)
+
+    @app.post("/")
+    @Idempotency(app, shop.once, scope=lambda: "ann", effects="database")
+    def handler(_: Annotated[None, Depends(unit_of_work)]):
+        pass
+
     with TestClient(app) as client:
-        assert client.post("/7", headers=SENT).status_code == 200
+        assert client.post("/", headers=KEY).status_code == 200
     assert (committed_before_exit, shop.notes) == ([], ["on exit"])

@@ -231,3 +231,19 @@ def test_a_missing_table_fails_the_first_request_before_its_view(sqlite_url):
         site.route()(site.write)
         assert "migrate" in site.send().json["detail"]
         assert shop.notes == []
+
+
+def test_outer_middleware_sees_what_the_application_left_in_the_environment(shop):
+    app, logged = Flask(__name__), []
+    app.before_request(lambda: request.environ.update(REMOTE_USER="ann"))
+    app.post("/")(Idempotency(app, shop.once, scope=lambda: "ann", effects="database")(lambda: "paid"))
+    inner = app.wsgi_app
+
+    def log(environ, start_response):
+        output = inner(environ, start_response)
+        logged.append(environ.get("REMOTE_USER"))
+        return output
+
+    app.wsgi_app = log
+    statuses = [app.test_client().post("/", headers=KEY, data=body).status_code for body in "aab"]
+    assert (statuses, logged) == ([200, 200, 422], ["ann"] * 3)

@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import event, func, insert, select, text
 from sqlalchemy.orm import Session
 
-from onceward import SetupError
+from onceward import OutcomeUnknown, SetupError
 from onceward.core.transaction import Transaction
 from tests.sqlalchemy.engines import ENGINES, Account, App, Note
 from tests.sqlalchemy.test_sessions import count
@@ -146,7 +146,7 @@ async def test_a_task_that_meets_the_commit_waits_for_its_outcome(app, monkeypat
             started.wait()
             followers[0].join(0.1)
         if not commits:
-            raise SetupError("Scripted failure")
+            raise ConnectionError("Scripted failure")
         await commit(transaction)
 
     def quietly():
@@ -162,7 +162,7 @@ async def test_a_task_that_meets_the_commit_waits_for_its_outcome(app, monkeypat
 
     contexts = []
     monkeypatch.setattr(Transaction, "commit", commit_slowly)
-    with suppress(SetupError):
+    with suppress(OutcomeUnknown):
         await app.run(work)
     with suppress(SetupError):
         await (followers[0] if app.is_async else asyncio.to_thread(followers[0].join))

@@ -58,7 +58,7 @@ class Attempts(Transient):
     runner: Runner
     _scope: str
     _mode: Mode
-    _gate: Gate | None = None  # given, if `_scope` has entered it already
+    gate: Gate | None = None  # given, if `_scope` has entered it already
     # What `claim_late` will probably be asked for. Claiming it as the transaction begins saves a round trip.
     likely: Claim | None = None
     _likely_found: Record | None = BUSY
@@ -81,9 +81,9 @@ class Attempts(Transient):
         while True:
             if store.start_trace:
                 self._trace = store.start_trace()
-            if not (self.outer or self._gate):
+            if not (self.outer or self.gate):
                 gate = store.read_gate if self._mode.read_only else store.write_gate
-                self._gate = await gate.enter(runner, self._scope)
+                self.gate = await gate.enter(runner, self._scope)
             try:
                 with runner.limit(limit_s + _GRACE_S):
                     return await runner.io(self._begin(claims, expects_record, limit_s))
@@ -104,11 +104,11 @@ class Attempts(Transient):
 
     async def _discard_keeping_place(self) -> None:
         """After a failover a whole pool is stale, and queueing again for each connection would add up."""
-        gate, self._gate = self._gate, None
+        gate, self.gate = self.gate, None
         try:
             await self._end(discard=True)
         finally:
-            self._gate = gate
+            self.gate = gate
 
     async def _begin(
         self, claims: Sequence[Claim], expects_record: bool, limit_s: float
@@ -173,8 +173,8 @@ class Attempts(Transient):
             self._link.deadline_s = time.monotonic() + seconds
 
     def _turn_away(self) -> None:
-        if self._gate:
-            self._gate.turn_away(_OUTAGE_PATIENCE_S)
+        if self.gate:
+            self.gate.turn_away(_OUTAGE_PATIENCE_S)
 
     async def commit(self, results: Sequence[tuple[Claim, bytes]]) -> bool:
         """Commit the work with its records. False means that it rolled back and should run again."""
@@ -295,7 +295,7 @@ class Attempts(Transient):
         return found
 
     async def close(self) -> None:
-        if self._active or self._link or self._gate or self._trace:
+        if self._active or self._link or self.gate or self._trace:
             await self._end()
 
     def _fault(self, error: Exception | None) -> Fault | None:
@@ -329,8 +329,8 @@ class Attempts(Transient):
             self._turn_away()
         self._allow(CLEANUP_TIMEOUT_S)
         # Detached first, so that a second cancellation cannot release anything twice.
-        link, gate = self._link, self._gate
-        self._link, self._gate, self._active = None, None, False
+        link, gate = self._link, self.gate
+        self._link, self.gate, self._active = None, None, False
         held = link is not None and bool(self.transaction.blocks)
         await self.runner.shield(self._clean_up(link, gate, discard, held))
 
@@ -351,15 +351,14 @@ class Attempts(Transient):
                 gate.leave(self._scope)
 
     def _release(self, link: Link) -> Operation[None]:
-        self._link = link.on_lost = (
-            None  # a reference cycle would leave every request to the garbage collector
-        )
-        link.wanted = self._gate is not None and self._gate.waiting.size > 0
+        self._link = None
+        link.on_lost = None  # a reference cycle would leave every request to the garbage collector
+        link.wanted = self.gate is not None and self.gate.waiting.size > 0
         WATCHDOG.unwatch(link)
         return link.discard() if self.transaction.blocks and not link.revocable else link.release()
 
     def _leave_gate(self) -> None:
-        gate, self._gate = self._gate, None
+        gate, self.gate = self.gate, None
         if gate:
             gate.leave(self._scope)
 

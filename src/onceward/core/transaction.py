@@ -202,7 +202,7 @@ class Transaction(Transient, weakref=True):
         return await step(*args)
 
 
-class Block(Transient):
+class Block(Transient, weakref=True):
     """A transaction of the handler's own. `async with` it to get the connection."""
 
     _transaction: Transaction

@@ -6,4 +6,8 @@ import msgspec
 class Transient(msgspec.Struct, eq=False):
     """A struct gets its fields and defaults in C. A request makes twenty, and `__init__`s would add up."""
 
-    __repr__ = object.__repr__  # fields hold keys and bodies, which must stay out of tracebacks
+    # Fields hold keys and bodies, which must stay out of tracebacks.
+    __repr__ = object.__repr__
+
+    def __rich_repr__(self) -> list[tuple[str, object]]:
+        return []

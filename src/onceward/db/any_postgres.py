@@ -30,11 +30,9 @@ class AnyPostgres(Postgres):
         if isinstance(self._chosen, IndexClaim) or foreign or citus or (migrated and not has_function):
             self._chosen = IndexClaim(Engine(locks_tables=not foreign, skips_locked_rows=not citus))
         self._described, self.sees_writes = migrated, not foreign
-        if migrated:  # the choice is final, so the two steps of every request can go straight to it
-            vars(self).update(claim=self._chosen.claim, record=self._chosen.record)
 
     def claim(self, link: Link, mode: Mode | None, claims: Sequence[Claim]) -> Operation[list[Record | None]]:
-        if mode is None:
+        if mode is None or self._described:
             return self._chosen.claim(link, mode, claims)
         return self._claim_and_describe(link, mode, claims)
 

@@ -106,8 +106,8 @@ class ProtectedCall(Transient):
                             await self._refused_early(error)
                 finally:
                     CURRENT.reset(outside)
-                    link = self.answered and exchange.transaction and exchange.transaction.link
-                    if link and (leftovers := link.leftovers()):
+                    link = exchange.transaction.link if exchange.transaction else None
+                    if self.answered and link and (leftovers := link.leftovers()):
                         await self._store.loop_runner.io(leftovers)
                 if self.answered or await self._end_pass(error):
                     return
@@ -154,6 +154,8 @@ class ProtectedCall(Transient):
             self._refusal, self._unwinding = error, True
         if self._unwinding:
             raise _Unwind
+        if (gate := self._store.write_gate).waiting.size and gate.admits_in_groups and self.answered:
+            await end_with_the_next_cohort()
 
     def _gather(self, start: Message, message: Message) -> None:
         """Keep one of an answer's several parts."""
@@ -177,8 +179,6 @@ class ProtectedCall(Transient):
         self._closed = self.answered = True
         await self._send(start)
         await self._send({"type": "http.response.body", "body": body})
-        if (gate := self._store.write_gate).waiting.size and gate.admits_in_groups:
-            await end_with_the_next_cohort()
         return True
 
     async def _end_pass(self, error: Exception | None) -> bool:

@@ -9,6 +9,7 @@ import asyncio
 import time
 
 from onceward.core.gate import Gate
+from onceward.core.records import Claim
 from onceward.core.transaction import CURRENT
 from onceward.core.transient import Transient
 from onceward.web.guarded import Guarded
@@ -19,12 +20,7 @@ _PAUSE_S = 30  # a request that loses its place queues twice, so its route stops
 class EarlyPlace(Transient):
     _guarded: Guarded
     _caller: str
-    _gate: Gate | None = None
-
-    async def wait(self) -> None:
-        guarded = self._guarded
-        self._gate = await guarded.store.write_gate.enter(guarded.runner, self._caller)
-        asyncio.get_running_loop().call_soon(self._lapse)
+    _gate: Gate | None
 
     def take(self, caller: str) -> Gate | None:
         """The gate, if `caller` is now inside it and must leave it."""
@@ -35,15 +31,23 @@ class EarlyPlace(Transient):
         gate, self._gate = self._gate, None
         return gate
 
-    def _lapse(self) -> None:
+    def lapse(self) -> None:
         if self._gate:
             self._gate.leave(self._caller)
             self._gate = None
 
 
-def early_place(guarded: Guarded, line: str) -> EarlyPlace | None:
-    """None for a stranger, whose flood would otherwise take turns from those who can authenticate."""
-    caller = guarded.callers.likely(line)
-    if caller and time.monotonic() >= guarded.queues_early_from_s and CURRENT.get() is None:
-        return EarlyPlace(guarded, caller)
-    return None
+async def queue_early(guarded: Guarded, line: str, claim: Claim) -> EarlyPlace | None:
+    """Not for strangers, whose flood would take others' turns, nor for a copy, which needs no place."""
+    caller, store = guarded.callers.likely(line), guarded.store
+    if not caller or time.monotonic() < guarded.queues_early_from_s or CURRENT.get():
+        return None
+    identity = caller, claim.operation, claim.key
+    if not store.flights.lead(identity):
+        return None
+    try:
+        place = EarlyPlace(guarded, caller, await store.write_gate.enter(guarded.runner, caller))
+    finally:
+        store.flights.land(identity, None)  # it leads again once it is identified, before a copy can wake
+    asyncio.get_running_loop().call_soon(place.lapse)
+    return place

@@ -18,14 +18,14 @@ def open_exchange(
     route: Route,
     scope: str,
     claim: Claim | None,
-    entered: Gate | None = None,
+    inside: Gate | None = None,
 ) -> Exchange:
-    """With effects in the database, `scope` may have `entered` the gate already."""
+    """With effects in the database, `scope` may be `inside` the gate already."""
     if route.effects == "steps" and claim:
         steps = StepsRoute(Leases(store, runner, scope), claim, route.wait_s)
         return StepsExchange(route, steps, runner, keyed=True)
     if route.effects != "database":
         holder = RouteLease(Leases(store, runner, scope), route, claim) if claim else Unkeyed()
         return ExternalExchange(route, holder, runner, keyed=claim is not None)
-    attempts = Attempts(store, runner, scope, store.handler_mode, entered)
+    attempts = Attempts(store, runner, scope, store.handler_mode, gate=inside)
     return Exchange(route, Turn(attempts, claim, route.wait_s), runner, keyed=claim is not None)

@@ -28,7 +28,7 @@ from onceward.core.records import BUSY, Answer, Claim, decode_result
 from onceward.core.runner import Operation
 from onceward.core.transaction import ANSWERED, CURRENT, Transaction
 from onceward.core.transient import Transient
-from onceward.web.early import EarlyPlace, early_place
+from onceward.web.early import EarlyPlace, queue_early
 from onceward.web.exchanges import open_exchange
 from onceward.web.guarded import Guarded, HandlerSkipped, LateTurn, NotBegun
 
@@ -47,7 +47,7 @@ class Key(Enum):
     DECIDED = auto()  # the handler will not run
 
 
-UNKNOWN, HELD, WANTED, DECIDED = Key
+UNKNOWN, HELD, WANTED, DECIDED = Key.UNKNOWN, Key.HELD, Key.WANTED, Key.DECIDED
 
 
 class LateExchange(Transient):
@@ -90,11 +90,10 @@ class LateExchange(Transient):
                 await guarded.lobby.enter(guarded.runner, self._line)
                 self._in_lobby = True
         elif guarded.authentication_queries is False and self.key is UNKNOWN:
-            if guarded.store.write_gate.waiting.size and (place := early_place(guarded, self._line)):
-                await place.wait()
-                self._place = place
+            if guarded.store.write_gate.waiting.size and isinstance(self._claim, Claim):
+                self._place = await queue_early(guarded, self._line, self._claim)
             self.transaction = self._not_begun = NotBegun(
-                guarded.store, _NO_LINK, [], guarded.route.other_databases
+                guarded.store, _NO_LINK, hooks=[], other_databases=guarded.route.other_databases
             )
         else:
             await self._begin_keyless()
@@ -191,11 +190,11 @@ class LateExchange(Transient):
         assert self._not_begun is not None
         CURRENT.set(self._not_begun.enclosing)
         self.key, guarded = WANTED, self._guarded
-        if not (entered := self._place.take(caller) if self._place else None):
+        if not (inside := self._place.take(caller) if self._place else None):
             guarded.callers.confirm(self._line, caller)
         try:
             self._exchange = exchange = open_exchange(
-                guarded.store, guarded.runner, guarded.route, caller, claim, entered
+                guarded.store, guarded.runner, guarded.route, caller, claim, inside
             )
             if recorded := await exchange.replay():
                 self.key, self._verdict, self.likely_status = DECIDED, recorded, recorded.status

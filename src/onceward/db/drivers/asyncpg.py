@@ -107,7 +107,7 @@ class AsyncpgLink(Link):
         pipeline.notice_sources.clear()
         raw._log_listeners.add(pipeline.listener)  # add_log_listener() spends longer inspecting its argument
         try:
-            await (pipeline.send(raw, *record, "", ()) if record else raw.execute("COMMIT"))
+            await (pipeline.commit_after(raw, *record) if record else raw.execute("COMMIT"))
         finally:
             raw._log_listeners.discard(pipeline.listener)
         if pipeline.notice_sources:
@@ -154,6 +154,7 @@ def _query(name: str) -> Callable[..., Any]:
         proxy = self._transaction.link.connection
         return getattr(proxy._con or proxy, name)(*args, **options)
 
+    method.__name__ = method.__qualname__ = name
     return method
 
 

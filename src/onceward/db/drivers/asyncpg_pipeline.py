@@ -9,7 +9,7 @@ None of them may return rows.
 import hashlib
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -81,8 +81,13 @@ class Pipeline:
         self.notice_sources = sources
         self.listener = _Callback(lambda _, notice: sources.append(notice.server_source_function), False)
 
-    async def send(self, connection: Any, sql: str, params: Params, query: str, args: Sequence[Any]) -> Any:
-        """Run `sql` and then `query`, whose rows it gives. An empty `query` stands for COMMIT."""
+    def commit_after(self, connection: Any, sql: str, params: Params) -> Awaitable[Any]:
+        return self.send(connection, sql, params, "", (), _COMMIT)
+
+    async def send(
+        self, connection: Any, sql: str, params: Params, query: str, args: Sequence[Any], between: bytes = b""
+    ) -> Any:
+        """Run `sql`, any messages `between`, and then `query`, whose rows it gives."""
         transport, messages = connection._transport, b""
         try:
             if sql not in self._prepared:
@@ -92,8 +97,7 @@ class Pipeline:
                 messages += _bind_and_execute(self._prepared[sql], sized(encode(sql, params, "utf-8")))
             else:
                 messages += _command(self._prepared[sql])
-            if not query:
-                messages += _COMMIT
+            messages += between
             if self._socket and not (transport.is_closing() or transport.get_write_buffer_size()):
                 try:  # noqa: SIM105
                     # The kernel holds these back for asyncpg's own write, so the server wakes only once.

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Awaitable
 from inspect import Parameter
 from typing import Annotated, Any, Protocol
 
@@ -9,7 +10,6 @@ from fastapi import Depends, Request
 
 from onceward.web.asgi_messages import Scope
 from onceward.web.decorator import SAFE_METHODS, Handler, Protection
-from onceward.web.fastapi.order import exit_dependencies_before_the_answer
 from onceward.web.late import LateExchange
 
 PASS = "onceward.pass"
@@ -26,12 +26,13 @@ class Pass(Protocol):
     exchange: LateExchange
     protection: Protection
 
+    def identify(self, caller: object) -> Awaitable[None]: ...
+
 
 def scope_dependency(scope: Handler) -> Handler:
     async def claim(onceward_request: Request, onceward_caller: Annotated[Any, Depends(scope)]) -> Identified:
         if this := onceward_request.scope.get(PASS):
-            exit_dependencies_before_the_answer(onceward_request.scope)
-            await this.exchange.identify(onceward_caller)
+            await this.identify(onceward_caller)
         return onceward_request.scope, {}
 
     return claim

@@ -15,7 +15,7 @@ from onceward.web.asgi_messages import App, Receive, Scope, Send, body_once
 from onceward.web.callers import CREDENTIAL_HEADERS, line_for
 from onceward.web.decorator import SAFE_METHODS, Protection
 from onceward.web.fastapi.endpoint import PASS
-from onceward.web.fastapi.order import check_order
+from onceward.web.fastapi.order import check_order, exit_dependencies_before_the_answer
 from onceward.web.fastapi.review import Review
 from onceward.web.guarded import Guarded, HandlerSkipped
 from onceward.web.late import LateExchange
@@ -72,6 +72,11 @@ class _Call(ProtectedCall, kw_only=True):
     protection: Protection
     guarded: Guarded
     review: Review
+
+    def identify(self, caller: object) -> Awaitable[None]:
+        exit_dependencies_before_the_answer(self._scope)
+        exchange: LateExchange = self.exchange
+        return exchange.identify(caller)
 
     async def _open(self, headers: dict[bytes, bytes]) -> LateExchange:
         line = line_for(*map(headers.get, _CREDENTIALS))

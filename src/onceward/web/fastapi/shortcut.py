@@ -15,7 +15,6 @@ from starlette.concurrency import run_in_threadpool
 
 from onceward.web.decorator import Handler, Protection
 from onceward.web.fastapi.endpoint import CALLER, PARAMETER, PASS, REQUEST, Identified
-from onceward.web.fastapi.order import exit_dependencies_before_the_answer
 
 
 def take_shortcut(endpoint: Dependant, protection: Protection) -> None:
@@ -29,8 +28,7 @@ def take_shortcut(endpoint: Dependant, protection: Protection) -> None:
     others = [each for each in endpoint.dependencies if each is not ours and each.name not in names]
     if not _is_plain_function(scope.call) or any(call is scope.call for call in _calls(others)):
         return
-    may_yield = not all(map(_is_plain_function, _calls([scope, *others])))
-    call = _authenticate_and_claim(scope, names, may_yield=may_yield)
+    call = _authenticate_and_claim(scope, names)
     # With dependency_overrides, FastAPI reads this for each request, and so solves the scope itself.
     vars(call)["__signature__"] = inspect.signature(ours.call)
     request = scope.request_param_name or REQUEST
@@ -40,19 +38,16 @@ def take_shortcut(endpoint: Dependant, protection: Protection) -> None:
     ]
 
 
-def _authenticate_and_claim(scope: Any, names: list[str], *, may_yield: bool) -> Handler:
+def _authenticate_and_claim(scope: Any, names: list[str]) -> Handler:
     """`names` are the handler's parameters that ask for the scope's value."""
     is_async = inspect.iscoroutinefunction(scope.call)
     authenticate: Any = scope.call if is_async else partial(run_in_threadpool, scope.call)
 
     async def both(**values: Any) -> Identified:
         request = values.pop(REQUEST) if REQUEST in values else values[scope.request_param_name]
-        overridden = CALLER in values
-        caller = values[CALLER] if overridden else await authenticate(**values)
+        caller = values[CALLER] if CALLER in values else await authenticate(**values)
         if this := request.scope.get(PASS):
-            if may_yield or overridden:
-                exit_dependencies_before_the_answer(request.scope)
-            await this.exchange.identify(caller)
+            await this.identify(caller)
         return request.scope, dict.fromkeys(names, caller)
 
     return both

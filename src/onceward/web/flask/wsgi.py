@@ -157,6 +157,9 @@ class ProtectedViews:
         pristine = dict(environ)
         try:
             while (replayed := run_sync(exchange.replay())) is None:
+                if PASS in environ:
+                    environ.clear()
+                    environ.update(pristine)
                 environ[PASS] = this = Pass(exchange, protection)
                 environ["wsgi.input"] = BytesIO(body)
                 if answer := self._make_pass(this, environ):
@@ -166,8 +169,6 @@ class ProtectedViews:
                     output = _Body((answer.body,))
                     output.close = getattr(this.output, "close", _nothing)
                     return output
-                environ.clear()
-                environ.update(pristine)
         finally:
             run_sync(exchange.close())
         reason = HTTP_STATUS_CODES.get(replayed.status, "UNKNOWN").upper()
