@@ -30,6 +30,7 @@ POSITIVE = click.IntRange(min=1)
     default=Settings.redis_fsync,
     help="everysec favours the peers on Redis; always matches PostgreSQL's durability.",
 )
+@click.option("--slices", is_flag=True, help="A contestant and its control take turns ten times a second.")
 @click.option("--only", metavar="NAME,...", help="Run these contestants alone.")
 @click.option("--loads", metavar="NAME,...", help="Run these loads alone.")
 @click.option("--list", "list_only", is_flag=True, help="Show each suite's contestants and loads.")

@@ -6,7 +6,8 @@ between rounds, to spread the machine's drift evenly.
 
 A ratio near 1 is smaller than that drift. So a control and the contestants that it stands for start together,
 and take their rounds in alternation. They start afresh every few rounds, because one process can be a
-twentieth faster than the next for as long as it lives.
+twentieth faster than the next for as long as it lives. With `slices`, they share each round instead, and
+start afresh for each. That gives a steadier ratio, but no latency and no CPU time for the stores.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from typing import Protocol
 import psutil
 
 from bench import usage
+from bench.slices import in_slices
 from tests.support.postgres import Postgres, query
 from tests.support.redis import Redis
 
@@ -34,6 +36,7 @@ class Settings:
     connections: int = 64
     accounts: int = 10_000
     redis_fsync: str = "everysec"
+    slices: bool = False
 
 
 @dataclass
@@ -104,7 +107,7 @@ class Measurement:
     round: int
     sample: Sample
     server_cpu_seconds: float
-    store_cpu_seconds: float
+    store_cpu_seconds: float | None
     peak_rss_bytes: int
 
 
@@ -116,7 +119,7 @@ class Results:
 
 def run_suite(suite: Suite, stage: Stage) -> Results:
     results = Results()
-    for names, rounds in _starts(suite, stage.settings.rounds):
+    for names, rounds in _starts(suite, stage.settings):
         if not results.failures.keys().isdisjoint(names):
             continue
         print(f"{', '.join(names)}: round {', '.join(map(str, rounds))}", file=sys.stderr)
@@ -129,15 +132,16 @@ def run_suite(suite: Suite, stage: Stage) -> Results:
     return results
 
 
-def _starts(suite: Suite, rounds: int) -> Iterator[tuple[list[str], range]]:
+def _starts(suite: Suite, settings: Settings) -> Iterator[tuple[list[str], range]]:
     """Who starts together, and for which rounds."""
-    names = list(suite.contestants)
+    names, rounds = list(suite.contestants), settings.rounds
     if suite.controls:
         groups: dict[str, list[str]] = {}
         for name in names:
             groups.setdefault(suite.controls.get(name, name), []).append(name)
-        for first in range(1, rounds + 1, ROUNDS_PER_START):
-            these = range(first, min(first + ROUNDS_PER_START, rounds + 1))
+        per_start = 1 if settings.slices else ROUNDS_PER_START
+        for first in range(1, rounds + 1, per_start):
+            these = range(first, min(first + per_start, rounds + 1))
             yield from ((group, these) for group in groups.values())
         return
     for index in range(rounds):
@@ -155,7 +159,10 @@ def _take_turns(suite: Suite, names: list[str], rounds: range, stage: Stage) -> 
             for name in order:
                 usage.wait_until_idle(running[name].processes)
             for number in rounds:
-                measurements += [_measure(running[name], name, load, number, stage) for name in order]
+                if stage.settings.slices and len(order) > 1:
+                    measurements += measure_in_slices({n: running[n] for n in order}, load, number, stage)
+                else:
+                    measurements += [_measure(running[name], name, load, number, stage) for name in order]
                 order.reverse()
         for each in running.values():
             each.verify()
@@ -171,3 +178,22 @@ def _measure(running: Running, name: str, load: str, round_number: int, stage: S
     peak = usage.peak_rss_bytes(running.processes())
     usage.wait_until_idle(running.processes)
     return Measurement(name, load, round_number, sample, server_cpu, store_cpu, peak)
+
+
+def measure_in_slices(
+    running: Mapping[str, Running], load: str, round_number: int, stage: Stage
+) -> list[Measurement]:
+    servers = [each.processes() for each in running.values()]
+    before = [usage.cpu_seconds(server) for server in servers]
+    seconds = stage.settings.seconds * len(running)
+    samples = in_slices(
+        servers, [functools.partial(each.measure, load, seconds) for each in running.values()]
+    )
+    measurements = []
+    for name, server, cpu_before, whole in zip(running, servers, before, samples, strict=True):
+        share = Sample(whole.correct, whole.seconds / len(running), whole.wrong)
+        cpu, peak = usage.cpu_seconds(server) - cpu_before, usage.peak_rss_bytes(server)
+        measurements.append(Measurement(name, load, round_number, share, cpu, None, peak))
+    for each in running.values():
+        usage.wait_until_idle(each.processes)
+    return measurements

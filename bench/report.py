@@ -93,7 +93,9 @@ def _summarise_rounds(rounds: list[Measurement]) -> dict:
         "p50_ms": _median(m.sample.p50_ms for m in rounds),
         "p99_ms": _median(m.sample.p99_ms for m in rounds),
         "server_cpu_us": _median(m.server_cpu_seconds / m.sample.correct * 1e6 for m in answered),
-        "store_cpu_us": _median(m.store_cpu_seconds / m.sample.correct * 1e6 for m in answered),
+        "store_cpu_us": _median(
+            m.store_cpu_seconds and m.store_cpu_seconds / m.sample.correct * 1e6 for m in answered
+        ),
         "peak_rss_mb": max(m.peak_rss_bytes for m in rounds) / 1e6,
         "wrong": dict(sum((Counter(m.sample.wrong) for m in rounds), Counter())),
     }

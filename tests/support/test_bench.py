@@ -1,14 +1,17 @@
 """The benchmark counts correct answers, and disqualifies a contestant that the database contradicts."""
 
 import sys
+import time
 from functools import partial
 
+import psutil
 import pytest
 
 from bench.harness import Incorrect, Settings
+from bench.slices import in_slices
 from bench.transfers import TransferServer, create_books, read_books
 from tests.support.postgres import query
-from tests.support.processes import Process
+from tests.support.processes import Process, wait_until
 
 SETTINGS = Settings(connections=2, accounts=10)
 
@@ -46,3 +49,24 @@ def test_answers_must_match_the_books(unprotected, postgres_url):
     query(postgres_url, "DELETE FROM transfers")
     with pytest.raises(Incorrect, match="not in the database"):
         unprotected.verify()
+
+
+def test_servers_take_turns_and_none_stays_frozen_after_a_load_fails():
+    servers = [psutil.Popen(["sleep", "60"]) for _ in range(2)]
+
+    def frozen():
+        return [each.status() == psutil.STATUS_STOPPED for each in servers]
+
+    def watch():
+        for expected in ([True, False], [False, True], [True, False]):
+            wait_until(lambda expected=expected: frozen() == expected, what="the next turn")
+        raise Incorrect("after three turns")
+
+    try:
+        with pytest.raises(Incorrect, match="three turns"):
+            in_slices([[each] for each in servers], [watch, partial(time.sleep, 0)])
+        assert frozen() == [False, False]
+    finally:
+        for each in servers:
+            each.kill()
+            each.wait()
