@@ -159,41 +159,35 @@ def _take_turns(suite: Suite, names: list[str], rounds: range, stage: Stage) -> 
             for name in order:
                 usage.wait_until_idle(running[name].processes)
             for number in rounds:
-                if stage.settings.slices and len(order) > 1:
-                    measurements += measure_in_slices({n: running[n] for n in order}, load, number, stage)
-                else:
-                    measurements += [_measure(running[name], name, load, number, stage) for name in order]
+                for group in [order] if stage.settings.slices else [[name] for name in order]:
+                    measurements += _measure({name: running[name] for name in group}, load, number, stage)
                 order.reverse()
         for each in running.values():
             each.verify()
     return measurements
 
 
-def _measure(running: Running, name: str, load: str, round_number: int, stage: Stage) -> Measurement:
-    server_before = usage.cpu_seconds(running.processes())
-    store_before = usage.cpu_seconds(stage.store_processes())
-    sample = running.measure(load, stage.settings.seconds)
-    server_cpu = usage.cpu_seconds(running.processes()) - server_before
-    store_cpu = usage.cpu_seconds(stage.store_processes()) - store_before
-    peak = usage.peak_rss_bytes(running.processes())
-    usage.wait_until_idle(running.processes)
-    return Measurement(name, load, round_number, sample, server_cpu, store_cpu, peak)
-
-
-def measure_in_slices(
-    running: Mapping[str, Running], load: str, round_number: int, stage: Stage
-) -> list[Measurement]:
-    servers = [each.processes() for each in running.values()]
-    before = [usage.cpu_seconds(server) for server in servers]
-    seconds = stage.settings.seconds * len(running)
-    samples = in_slices(
-        servers, [functools.partial(each.measure, load, seconds) for each in running.values()]
-    )
+def _measure(running: Mapping[str, Running], load: str, round_number: int, stage: Stage) -> list[Measurement]:
+    """One round of one contestant, or of several that share it in slices."""
+    before = {name: usage.cpu_seconds(each.processes()) for name, each in running.items()}
+    samples, store_cpu = _apply(load, list(running.values()), stage)
     measurements = []
-    for name, server, cpu_before, whole in zip(running, servers, before, samples, strict=True):
-        share = Sample(whole.correct, whole.seconds / len(running), whole.wrong)
-        cpu, peak = usage.cpu_seconds(server) - cpu_before, usage.peak_rss_bytes(server)
-        measurements.append(Measurement(name, load, round_number, share, cpu, None, peak))
+    for (name, each), sample in zip(running.items(), samples, strict=True):
+        server_cpu = usage.cpu_seconds(each.processes()) - before[name]
+        peak = usage.peak_rss_bytes(each.processes())
+        measurements.append(Measurement(name, load, round_number, sample, server_cpu, store_cpu, peak))
     for each in running.values():
         usage.wait_until_idle(each.processes)
     return measurements
+
+
+def _apply(load: str, group: list[Running], stage: Stage) -> tuple[list[Sample], float | None]:
+    """Each one's sample, and the stores' CPU time if that is one contestant's."""
+    seconds = stage.settings.seconds * len(group)
+    loads = [functools.partial(each.measure, load, seconds) for each in group]
+    if len(group) > 1:
+        wholes = in_slices([each.processes() for each in group], loads)
+        return [Sample(each.correct, each.seconds / len(group), each.wrong) for each in wholes], None
+    before = usage.cpu_seconds(stage.store_processes())
+    samples = [run() for run in loads]
+    return samples, usage.cpu_seconds(stage.store_processes()) - before

@@ -4,13 +4,15 @@ A shared host's speed can halve from one second to the next. In turns much short
 for all of them.
 """
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+import signal
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import psutil
+
+from tests.support.processes import signal_each
 
 T = TypeVar("T")
 
@@ -21,19 +23,13 @@ def in_slices(servers: Sequence[list[psutil.Process]], loads: Sequence[Callable[
     """Run all the loads at once, and give each server an equal share of that time."""
     with ThreadPoolExecutor(len(loads)) as threads:
         try:
-            _each(itertools.chain(*servers), psutil.Process.suspend)
+            signal_each(itertools.chain(*servers), signal.SIGSTOP)
             pending = running = [threads.submit(load) for load in loads]
             turns = itertools.cycle(servers)
             while pending:
-                _each(server := next(turns), psutil.Process.resume)
+                signal_each(server := next(turns), signal.SIGCONT)
                 pending = wait(running, SLICE_SECONDS).not_done
-                _each(server, psutil.Process.suspend)
+                signal_each(server, signal.SIGSTOP)
         finally:
-            _each(itertools.chain(*servers), psutil.Process.resume)
+            signal_each(itertools.chain(*servers), signal.SIGCONT)
     return [each.result() for each in running]
-
-
-def _each(processes: Iterable[psutil.Process], action: Callable[[psutil.Process], None]) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):  # its load will say so
-            action(process)

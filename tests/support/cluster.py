@@ -18,6 +18,7 @@ from tests.support.processes import (
     _tell_reaper,
     answers_http,
     free_port,
+    signal_each,
     wait_until,
 )
 from tests.support.programs import find
@@ -142,18 +143,18 @@ class Node(Server):
         self.process.freeze()
         for _ in range(2):  # the postmaster may have forked after it was listed
             self._frozen = self.postgres()
-            _signal(self._frozen, signal.SIGSTOP)
+            signal_each(self._frozen, signal.SIGSTOP)
 
     def thaw(self) -> None:
         frozen, self._frozen = self._frozen, []
-        _signal(frozen, signal.SIGCONT)
+        signal_each(frozen, signal.SIGCONT)
         self.process.thaw()
 
     def crash_postgres(self) -> None:
         """No checkpoint and no goodbye. Patroni, if it runs, starts it again."""
         processes, self._frozen = self.postgres(), []
-        _signal(processes[:1], signal.SIGQUIT)  # unlike SIGKILL, it gives back the shared memory
-        _signal(processes, signal.SIGCONT)
+        signal_each(processes[:1], signal.SIGQUIT)  # unlike SIGKILL, it gives back the shared memory
+        signal_each(processes, signal.SIGCONT)
         wait_until(lambda: not any(map(_is_alive, processes)), what="PostgreSQL to die")
 
     def crash(self) -> None:
@@ -257,12 +258,6 @@ class Cluster:
             for node in self.nodes:
                 error.add_note(f"--- {node.name}\n{node.process.output[-3000:]}")
             raise
-
-
-def _signal(processes: list[psutil.Process], number: int) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -216,16 +216,12 @@ class Process:
     def freeze(self) -> None:
         """SIGSTOP for the whole family. Their sockets stay open."""
         family = self.family()
-        for process in family:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.suspend()
+        signal_each(family, signal.SIGSTOP)
         wait_until(lambda: all(_is_halted(process) for process in family), what="the processes to stop")
 
     def thaw(self) -> None:
         """SIGCONT for the whole family."""
-        for process in reversed(self.family()):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.resume()
+        signal_each(reversed(self.family()), signal.SIGCONT)
 
     def kill(self) -> None:
         """SIGKILL for the whole family. Returns when they are gone."""
@@ -273,6 +269,13 @@ def onceward_serve(*options: object, **process_options) -> Process:
     """The transfer service, not yet started."""
     command = [sys.executable, "-m", "onceward", "serve", "--port", "{port}", *options]
     return Process(command, **process_options)
+
+
+def signal_each(processes: Iterable[psutil.Process], number: int) -> None:
+    """Passes over those that have gone."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def _is_dead(process: psutil.Process) -> bool:

@@ -51,22 +51,17 @@ def test_answers_must_match_the_books(unprotected, postgres_url):
         unprotected.verify()
 
 
-def test_servers_take_turns_and_none_stays_frozen_after_a_load_fails():
-    servers = [psutil.Popen(["sleep", "60"]) for _ in range(2)]
+def test_servers_take_turns_and_none_stays_frozen_after_a_load_fails(spawn):
+    servers = [spawn(Process(["sleep", "60"], ready=lambda: True)).family() for _ in range(2)]
 
     def frozen():
-        return [each.status() == psutil.STATUS_STOPPED for each in servers]
+        return [each.status() == psutil.STATUS_STOPPED for (each,) in servers]
 
     def watch():
         for expected in ([True, False], [False, True], [True, False]):
             wait_until(lambda expected=expected: frozen() == expected, what="the next turn")
         raise Incorrect("after three turns")
 
-    try:
-        with pytest.raises(Incorrect, match="three turns"):
-            in_slices([[each] for each in servers], [watch, partial(time.sleep, 0)])
-        assert frozen() == [False, False]
-    finally:
-        for each in servers:
-            each.kill()
-            each.wait()
+    with pytest.raises(Incorrect, match="three turns"):
+        in_slices(servers, [watch, partial(time.sleep, 0)])
+    assert frozen() == [False, False]
