@@ -1,4 +1,4 @@
-"""A connection goes straight to the next transaction in the queue, unless the application could tell."""
+"""While protected work overlaps, a connection skips the pool, unless the application could tell."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.databases("postgres", "mysql")
 
 
 @asynccontextmanager
-async def one_place(package, url, monkeypatch, longest_away_s=3600, pool_size=2):
+async def counting_visits(package, url, monkeypatch, longest_away_s=3600, pool_size=2):
     monkeypatch.setattr(spares, "_LONGEST_AWAY_S", longest_away_s)
     async with App(package, url, pool_size=pool_size, max_overflow=0) as app:
         await app.create_tables()
@@ -39,32 +39,73 @@ async def run_three_in_a_queue(app):
     return visits
 
 
+@asynccontextmanager
+async def beside_other_work(app):
+    store = app.once._store
+    await store.write_gate.enter(store.loop_runner, "other")
+    app.visits.clear()
+    yield
+    store.write_gate.leave("other")
+
+
+async def run_three_in_turn(app):
+    for name in "abc":
+        await app.run(lambda conn, name=name: app.note(name))
+    return len(app.visits)
+
+
+async def test_work_that_overlaps_shares_one_visit_to_the_pool(package, url, monkeypatch):
+    async with counting_visits(package, url, monkeypatch, pool_size=3) as app, beside_other_work(app):
+        assert await run_three_in_turn(app) == 1
+
+
+async def test_work_that_is_alone_keeps_nothing(package, url, monkeypatch):
+    async with counting_visits(package, url, monkeypatch, pool_size=3) as app:
+        await app.run(lambda conn: None)
+        assert app.engine.pool.checkedout() == 0
+
+
+async def test_a_spare_that_has_lain_too_long_is_not_used(package, url, monkeypatch):
+    async with counting_visits(package, url, monkeypatch, -1, pool_size=3) as app, beside_other_work(app):
+        assert await run_three_in_turn(app) == 3
+
+
+async def test_the_rest_of_the_application_never_waits_for_a_spare(package, url, monkeypatch):
+    async with counting_visits(package, url, monkeypatch, pool_size=3) as app, beside_other_work(app):
+        await app.run(lambda conn: None)
+        assert app.engine.pool.checkedout() == 1
+        app.engine.pool._timeout = 1
+        whole_pool = [await app.call(app.engine.connect) for _ in range(3)]
+        for connection in whole_pool:
+            await app.call(connection.close)
+
+
 async def test_a_queue_shares_one_visit_to_the_pool(package, url, monkeypatch):
-    async with one_place(package, url, monkeypatch) as app:
+    async with counting_visits(package, url, monkeypatch) as app:
         assert await run_three_in_a_queue(app) == 1
 
 
 @pytest.mark.parametrize("listened_to", ["checkout", "checkin", "reset"])
 async def test_a_pools_listeners_see_every_transaction(package, url, monkeypatch, listened_to):
-    async with one_place(package, url, monkeypatch) as app:
+    async with counting_visits(package, url, monkeypatch) as app:
         event.listen(app.engine, listened_to, lambda connection, record, *more: None)
         assert await run_three_in_a_queue(app) == 3
 
 
 async def test_a_connection_that_has_long_been_away_goes_back(package, url, monkeypatch):
-    async with one_place(package, url, monkeypatch, longest_away_s=-1) as app:
+    async with counting_visits(package, url, monkeypatch, longest_away_s=-1) as app:
         assert await run_three_in_a_queue(app) == 3
 
 
 async def test_the_rest_of_the_application_gets_its_turn_at_a_pool_that_is_used_up(package, url, monkeypatch):
-    async with one_place(package, url, monkeypatch) as app:
+    async with counting_visits(package, url, monkeypatch) as app:
         other = await app.call(app.engine.connect)
         assert await run_three_in_a_queue(app) == 3
         await app.call(other.close)
 
 
 async def test_a_spare_goes_back_if_its_taker_gives_up(package, url, monkeypatch):
-    async with one_place(package, url, monkeypatch) as app:
+    async with counting_visits(package, url, monkeypatch) as app:
         store = app.once._store
         gate = store.write_gate
         await gate.enter(store.loop_runner, "other")
@@ -79,5 +120,5 @@ async def test_a_spare_goes_back_if_its_taker_gives_up(package, url, monkeypatch
 
 
 async def test_a_pools_only_connection_always_goes_back(package, url, monkeypatch):
-    async with one_place(package, url, monkeypatch, pool_size=1) as app:
+    async with counting_visits(package, url, monkeypatch, pool_size=1) as app:
         assert await run_three_in_a_queue(app) == 3

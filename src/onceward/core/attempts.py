@@ -353,7 +353,7 @@ class Attempts(Transient):
     def _release(self, link: Link) -> Operation[None]:
         self._link = None
         link.on_lost = None  # a reference cycle would leave every request to the garbage collector
-        link.wanted = self.gate is not None and self.gate.waiting.size > 0
+        link.wanted = self.gate is not None and self.gate.has_others()
         WATCHDOG.unwatch(link)
         return link.discard() if self.transaction.blocks and not link.revocable else link.release()
 

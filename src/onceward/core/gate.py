@@ -109,12 +109,12 @@ class Gate:
         places: int,
         max_queue: int,
         timeout_s: float,
-        on_vacancy: Callable[[], object] = tuple,
+        on_empty: Callable[[], object] = tuple,
         counts: Counter[str] | None = None,
     ) -> None:
-        """`on_vacancy` is called when a place is left and nobody takes it."""
+        """`on_empty` is called when the last one inside has left."""
         self._places = self._free = places
-        self._on_vacancy = on_vacancy
+        self._on_empty = on_empty
         self._counts = Counter[str]() if counts is None else counts
         self._held: dict[Hashable, int] = {}
         self._timeout_s = timeout_s
@@ -156,8 +156,13 @@ class Gate:
                 ticket = self.waiting.pop(neediest)
                 ticket.admitted = True
                 ticket.signal.set_with_others() if self.admits_in_groups else ticket.signal.set()
+            if self._held:
                 return
-        self._on_vacancy()
+        self._on_empty()
+
+    def has_others(self) -> bool:
+        """Inside or waiting, beside the one who asks from inside."""
+        return self.waiting.size > 0 or self._places - self._free > 1
 
     def _admit(self, scope: Hashable) -> bool:
         held = self._held.get(scope, 0)

@@ -58,7 +58,7 @@ class Link(ABC):
     restartable = False  # `restart` can stand in for a rollback to BASE_SAVEPOINT, which then is not taken
     deadline_s = math.inf  # on the monotonic clock, while Onceward's own statements run
     cut = False  # the watchdog has shut its socket down
-    wanted = False  # by a transaction in the queue, for which `release` may keep the connection as a spare
+    wanted = False  # other transactions are open or queued, so `release` may keep the connection as a spare
     commit_is_next = False
     has_base_savepoint = False
     savepoints = 0  # how many others were named
@@ -223,7 +223,7 @@ class Driver(ABC):
         """Raises Unavailable if no connection can be had."""
 
     def give_back_spares(self) -> None:  # noqa: B027
-        """The queue has run dry, so nobody may come for them."""
+        """No transaction is open or queued, so nobody may come for them."""
 
     async def close(self) -> None:  # noqa: B027
         """Close what the driver opened itself."""

@@ -1,4 +1,4 @@
-"""Connections that Onceward opened itself and is not using. The gate bounds how many there can be."""
+"""Connections that Onceward holds and is not using. The gate bounds how many there can be."""
 
 import os
 from typing import Generic, TypeVar

@@ -1,6 +1,5 @@
 """A SQLAlchemy engine. Inside protected work, its pool hands out leases on the one real connection."""
 
-from functools import cache
 from typing import Any
 
 from sqlalchemy import Engine, create_engine, event, exc, make_url, pool
@@ -34,16 +33,17 @@ _LINKS: dict[str, Any] = {
 _LEVELS = ["read-uncommitted", "read-committed", "repeatable-read", "serializable"]
 
 
-@cache
-def _joining(pool_class: Any) -> type:
+def _joining(pool_class: Any, places: int) -> type:
     """A subclass, because `engine.dispose()` makes a new pool of the same class."""
 
     class Joining(pool_class):  # type: ignore[misc]
         connect_apart = pool_class.connect
+        spares = Spares(places)
 
         def connect(self) -> Any:
             transaction = CURRENT.get() and current(self._dialect)
             if transaction is None:
+                self.spares.give_way()
                 return self.connect_apart()
             assert isinstance(transaction.link, EngineLink)
             lease = transaction.link.lease()
@@ -115,23 +115,23 @@ class EngineDriver(Driver):
         self.dialect = dialect_named(dialect.name, settings)
         if dialect.driver not in _LINKS:
             raise SetupError(f"Onceward does not support {dialect.driver}. Use one of {', '.join(_LINKS)}.")
-        if not hasattr(sync.pool, "connect_apart"):
-            pool_class: Any = type(sync.pool)
-            sync.pool.__class__ = _joining(pool_class)
+        self.writers = _places(sync.pool, settings)
+        source: Any = sync.pool
+        if not hasattr(source, "connect_apart"):
+            source.__class__ = _joining(type(source), self.writers)
             _guard_isolation(dialect)
             if dialect.driver == "asyncpg":
                 _prepare_for_clusters(sync)
         guards.install()
+        self._spares: Spares = source.spares
         self._watchdog = Watchdog()
-        self.writers = _places(sync.pool, settings)
         if self.dialect.name == "sqlite" and self.writers > 1:
             self.writers, self.readers = 1, self.writers - 1
-        self._spares = Spares(self.writers)
         own = sync.get_execution_options().get("isolation_level") or dialect._on_connect_isolation_level
         self._isolation = _level(own)
 
     async def connect(self, *, read_only: bool = False) -> Link:
-        checkout = self._spares.take() or await self._from_pool()
+        checkout = await self._spares.take() or await self._from_pool()
         extra = (self._watchdog,) if self.dialect.name == "sqlite" else ()
         inner = _LINKS[checkout.dialect.driver](checkout, *extra)
         return EngineLink(self.engine, checkout, inner, self._isolation)

@@ -31,8 +31,8 @@ class Checkout:
         self.restore: Callable[[], None] = lambda: None
         self.running = False
         self.active_at_s = self.due_back_s = 0.0
-        self.wanted = False  # by a transaction in the queue
-        self.keep: Callable[[Checkout], bool] | None = None  # for that one, if it may skip the pool
+        self.wanted = False  # as its link was
+        self.keep: Callable[[Checkout], bool] | None = None  # as a spare, if it may skip the pool
 
     def _autocommits(self) -> bool:
         dialect, raw = self.dialect, self.raw
@@ -61,7 +61,10 @@ class Checkout:
             await self.check_in()
 
     async def check_in(self) -> None:
-        await self.call(self.pooled._close_special, True)  # True: it needs no ROLLBACK
+        await self.call(self.close)
+
+    def close(self) -> None:
+        self.pooled._close_special(True)  # True: it needs no ROLLBACK
 
     async def discard(self, *, broken: bool) -> None:
         if broken:  # the others have probably lost the same server

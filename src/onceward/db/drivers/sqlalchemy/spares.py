@@ -1,6 +1,6 @@
-"""Connections that skip the pool, on their way from one transaction to the next in the queue.
+"""Connections that skip the pool, from one transaction to the next, while protected work overlaps.
 
-A visit to the pool costs two greenlets under asyncio, and a round trip with `pool_pre_ping`.
+A visit to the pool costs a twentieth of a light request, and a round trip with `pool_pre_ping`.
 """
 
 import time
@@ -8,15 +8,18 @@ import time
 from sqlalchemy.pool import QueuePool
 
 from onceward.core.runner import ASYNC, run_sync
+from onceward.db.drivers.idle import Idle
 from onceward.db.drivers.sqlalchemy.links import Checkout
 
 _LONGEST_AWAY_S = 1.0  # so that recycling, invalidation and dispose() reach a busy connection too
 
 
 class Spares:
+    """Of one engine."""
+
     def __init__(self, places: int) -> None:
         self._places = places
-        self._kept: list[Checkout] = []
+        self._kept: Idle[Checkout] = Idle()
 
     def admit(self, checkout: Checkout) -> None:
         """Not if the application listens to its pool, perhaps to clean a connection between two users."""
@@ -28,17 +31,21 @@ class Spares:
 
     def _keep(self, checkout: Checkout) -> bool:
         """Not while the pool is used up, since the rest of the application may be waiting there."""
-        if time.monotonic() > checkout.due_back_s or checkout.pool.checkedout() > self._places:
+        if checkout.pool.checkedout() > self._places:
             return False
-        self._kept.append(checkout)
+        self._kept.put(checkout)
         return True
 
-    def take(self) -> Checkout | None:
-        try:
-            return self._kept.pop() if self._kept else None
-        except IndexError:  # another thread was quicker
-            return None
+    async def take(self) -> Checkout | None:
+        while (checkout := self._kept.take()) and time.monotonic() > checkout.due_back_s:
+            await checkout.check_in()
+        return checkout
+
+    def give_way(self) -> None:
+        """For the rest of the application, which is about to ask the pool and must not wait for a spare."""
+        if checkout := self._kept.take():
+            checkout.close()
 
     def give_back(self) -> None:
-        while checkout := self.take():
+        while checkout := self._kept.take():
             (ASYNC.spawn if checkout.dialect.is_async else run_sync)(checkout.check_in())
