@@ -7,13 +7,13 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-OLDEST_PYTHON = (3, 11)
+OLDEST_PYTHON = (3, 15)
 
 
 def prepare(name: str, *, requirements: str = "", extras: str = "") -> Path:
     """The Python of `.venv-<name>`, which holds this checkout and the pins in the file `requirements`."""
     if sys.version_info < OLDEST_PYTHON:
-        sys.exit(f"Onceward needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
+        sys.exit(f"Onceward needs Python 3.15 or later, and this is {sys.version.split()[0]}.")
     folder = ROOT / f".venv-{name}"
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     stamp = folder / "installed.sha256"

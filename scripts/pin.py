@@ -30,10 +30,9 @@ def main(options: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         (oldest := Path(folder, "floors.txt")).write_text(floors())
         for output, sources in {
-            "requirements/dev.txt": ["--python-version=3.11", "--group=dev"],
-            "requirements/oldest.txt": ["--python-version=3.11", "--group=test", f"--constraint={oldest}"],
-            "requirements/newest.txt": ["--python-version=3.13", "--group=test"],
-            "bench/requirements.txt": ["--python-version=3.11", "bench/requirements.in"],
+            "requirements/dev.txt": ["--group=dev"],
+            "requirements/oldest.txt": ["--group=test", f"--constraint={oldest}"],
+            "bench/requirements.txt": ["bench/requirements.in"],
         }.items():
             if status := subprocess.run(
                 [*compile_pins, *sources, "-o", output, *options], cwd=ROOT

@@ -1,6 +1,6 @@
 """The tests that `--sample` keeps: those that a change in a library's internals or ordering would break.
 
-The whole suite runs on the pinned libraries. This part of it also runs on the oldest and the newest.
+The whole suite runs on the newest libraries. This part of it also runs on the oldest.
 """
 
 import re

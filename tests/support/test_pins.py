@@ -14,7 +14,7 @@ def requirements_in(file):
 
 
 @pytest.mark.parametrize(
-    "file", [*(f"requirements/{name}.txt" for name in ("dev", "oldest", "newest")), "bench/requirements.txt"]
+    "file", ["requirements/dev.txt", "requirements/oldest.txt", "bench/requirements.txt"]
 )
 def test_every_dependency_is_pinned(file):
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
