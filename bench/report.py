@@ -29,7 +29,7 @@ def summarise(suite: Suite, results: Results) -> dict:
             row["ratio_to"] = {name: row["per_second"] / rate for name, rate in baselines.items() if rate}
             if suite.controls:
                 control = rounds.get(suite.controls.get(contestant), ())
-                pairs = zip(map(_rate, rounds[contestant]), map(_rate, control), strict=False)
+                pairs = zip(map(_rate, rounds[contestant]), map(_rate, control), strict=True)
                 row["ratio_to"]["control"] = _median(own / its for own, its in pairs if its)
         if rows:
             loads[load] = rows
@@ -57,7 +57,7 @@ def show(suite_name: str, summary: dict) -> None:
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         print()
         for name, *cells in table:
-            print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
+            print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:], strict=True), sep="  ")
     print()
     for name, failure in summary["failures"].items():
         print(f"FAILED {name}: {failure}")

@@ -8,18 +8,15 @@ import itertools
 import signal
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TypeVar
 
 import psutil
 
 from tests.support.processes import signal_each
 
-T = TypeVar("T")
-
 SLICE_SECONDS = 0.1  # long beside the time that caches take to fill again
 
 
-def in_slices(servers: Sequence[list[psutil.Process]], loads: Sequence[Callable[[], T]]) -> list[T]:
+def in_slices[T](servers: Sequence[list[psutil.Process]], loads: Sequence[Callable[[], T]]) -> list[T]:
     """Run all the loads at once, and give each server an equal share of that time."""
     with ThreadPoolExecutor(len(loads)) as threads:
         try:

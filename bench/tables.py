@@ -12,7 +12,9 @@ class Table:
         widths = [max(map(len, column)) for column in zip(*self._rows, strict=True)]
         print()
         for name, *cells in self._rows:
-            print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ", flush=True)
+            print(
+                name.ljust(widths[0]), *map(str.rjust, cells, widths[1:], strict=True), sep="  ", flush=True
+            )
 
 
 def _cell(figure: float | str) -> str:

@@ -140,7 +140,7 @@ class TransferServer:
         try:
             answer = json.loads(body)
             transfer_id, serial, pair = str(answer["id"]), answer["amount"], (answer["from"], answer["to"])
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             return "malformed body"
         is_repeat = serial in self._answered and serials != self._replayed_serials
         if is_repeat or serial not in serials or pair != self._requested[serial]:

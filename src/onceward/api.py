@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import timedelta
 from functools import cached_property, partial
-from typing import Any, ClassVar, Self, TypeVar, Unpack
+from typing import Any, ClassVar, Self, Unpack
 
 from onceward.core import batch, protocol
 from onceward.core.attempts import Attempts
@@ -31,8 +31,6 @@ from onceward.hops.operations import AsyncOperation, Definition, Operation
 from onceward.hops.outbox import AsyncOutbox, Outbox
 from onceward.hops.steps import AsyncSteps, Steps
 from onceward.hops.unfinished import Unfinished, Verdict
-
-T = TypeVar("T")
 
 
 class _Operations:
@@ -133,7 +131,7 @@ class AsyncOnceward(_Operations):
 
     _runner = ASYNC
 
-    async def run(
+    async def run[T](
         self,
         work: Callable[[Any], Awaitable[T]],
         *,
@@ -173,7 +171,7 @@ class AsyncOnceward(_Operations):
         """Events that commit with their effect, and the relays that send them."""
         return AsyncOutbox(self._store)
 
-    async def atomic(
+    async def atomic[T](
         self, work: Callable[[Any], Awaitable[T]], *, read_only: bool = False, scope: Any = None
     ) -> T:
         """A transaction with the retries and errors of `run`, and no key. `read_only` reads one snapshot."""
@@ -189,7 +187,7 @@ class AsyncOnceward(_Operations):
         claim = Claim(check_name("scope", scope), check_name("operation", operation), check_key(key), b"", 0)
         return await protocol.look_up(self._store, claim)
 
-    def steps(
+    def steps[T](
         self, name: str, *, lease: Duration = 30, retention: Duration | None = None, max_runs: int = 20
     ) -> Callable[[Callable[[AsyncSteps, Any], Awaitable[T]]], AsyncOperation[T]]:
         """Decorates `function(op, payload)`, which calls someone else. `lease` must outlast any one step."""
@@ -274,7 +272,7 @@ class Onceward(_Operations):
 
     _runner = SYNC
 
-    def run(
+    def run[T](
         self,
         work: Callable[[Any], T],
         *,
@@ -306,7 +304,7 @@ class Onceward(_Operations):
         """Events that commit with their effect, and the relays that send them."""
         return Outbox(self._store)
 
-    def atomic(self, work: Callable[[Any], T], *, read_only: bool = False, scope: Any = None) -> T:
+    def atomic[T](self, work: Callable[[Any], T], *, read_only: bool = False, scope: Any = None) -> T:
         """A transaction with the retries and errors of `run`, and no key. `read_only` reads one snapshot."""
         value: T = run_sync(self._atomic(work, read_only, scope))
         return value
@@ -322,7 +320,7 @@ class Onceward(_Operations):
         """
         return iter(keys.KeyScan(self._store, search))
 
-    def steps(
+    def steps[T](
         self, name: str, *, lease: Duration = 30, retention: Duration | None = None, max_runs: int = 20
     ) -> Callable[[Callable[[Steps, Any], T]], Operation[T]]:
         """Decorates `function(op, payload)`, which calls someone else. `lease` must outlast any one step."""

@@ -53,7 +53,7 @@ class _Span:
 
     def claimed(self, claims: Sequence[Claim], found: Sequence[Record | None]) -> None:
         if claims and self._span.is_recording():
-            states = Counter(map(_state, claims, found))
+            states = Counter(map(_state, claims, found, strict=True))
             self._span.set_attributes({f"onceward.keys.{state}": count for state, count in states.items()})
             self._span.set_attribute("onceward.operation", claims[0].operation)
             self._span.add_event("claimed")

@@ -85,7 +85,7 @@ class Traffic:
         started = time.monotonic()
         try:
             await self.worker.run(work, key=key)
-        except (Unavailable, OutcomeUnknown, InFlight):
+        except Unavailable, OutcomeUnknown, InFlight:
             self.refusals += 1
         else:
             self.acknowledged[key] = time.monotonic()

@@ -62,7 +62,7 @@ def keep_ordering(url, customer, stop):
             order = {"reference": f"basket-{number}", "amount": 100 + number}
             try:
                 response = client.post("/orders", json=order, headers={"Idempotency-Key": f"key-{number}"})
-            except (OutcomeUnknown, httpx.TransportError):
+            except OutcomeUnknown, httpx.TransportError:
                 response = None
             if response is None or response.status_code in (409, 503):
                 assert time.monotonic() < give_up_s

@@ -50,6 +50,22 @@ def api(shop):
     return Api(shop)
 
 
+def test_a_handler_may_name_a_type_that_only_type_checkers_import(api):
+    def handler(session: api.Session, amount: Decimal = Depends(lambda: 5)):  # noqa: B008, F821
+        session.execute(note("handler"))
+        return amount
+
+    try:
+        FastAPI().post("/")(handler)
+    except NameError:  # the oldest FastAPI refuses such a handler itself
+        assert api.idempotent(handler)
+        return
+    api.route()(handler)
+    first = api.post()
+    assert first.json() == 5
+    assert_replays(api.post(), first)
+
+
 class Switch:
     """A dependency that refuses once it is told to."""
 
@@ -372,7 +388,7 @@ def test_the_scope_can_use_the_path_what_a_router_learned_and_overrides(shop):
 def test_nested_routers_mounted_applications_methods_and_added_routes(shop, api):
     class Orders:
         @api.idempotent
-        def create(self, session: "Annotated[int, Depends(lambda: 7)]") -> int:
+        def create(self, session: Annotated[int, Depends(lambda: 7)]) -> int:
             return session
 
     inner, outer, mounted = APIRouter(), APIRouter(), FastAPI()

@@ -16,7 +16,7 @@ from inspect import isawaitable
 
 import asyncpg
 import psycopg_pool
-from sqlalchemy import AsyncAdaptedQueuePool, create_engine, make_url
+from sqlalchemy import create_engine, make_url
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from onceward import AsyncOnceward, Onceward
@@ -87,8 +87,6 @@ def engine_of(package, *, asynchronous=False):
         url = make_url(url)
         url = url.set(drivername=f"{url.drivername}+{package}")
         pooling = {"pool_size": size, "max_overflow": 1}  # Onceward leaves one connection to the application
-        if asynchronous:
-            pooling["poolclass"] = AsyncAdaptedQueuePool  # aiosqlite's default only from SQLAlchemy 2.0.38
         engine = (create_async_engine if asynchronous else create_engine)(url, **pooling)
         (stack.push_async_callback if asynchronous else stack.callback)(engine.dispose)
         return AsyncOnceward if asynchronous else Onceward, engine

@@ -207,7 +207,7 @@ def test_text_has_contrast_in_light_and_dark(visit):
 
     def luminance(colour):
         channels = [((int(each) / 255 + 0.055) / 1.055) ** 2.4 for each in colour[4:-1].split(",")]
-        return 0.05 + sum(map(float.__mul__, channels, (0.2126, 0.7152, 0.0722)))
+        return 0.05 + sum(map(float.__mul__, channels, (0.2126, 0.7152, 0.0722), strict=True))
 
     for scheme in ("light", "dark"):
         user.page.emulate_media(color_scheme=scheme)

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 
-from sqlalchemy import AsyncAdaptedQueuePool, Integer, String, column, create_engine, make_url, select, table
+from sqlalchemy import Integer, String, column, create_engine, make_url, select, table
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Session, mapped_column
 from sqlalchemy.util import await_only, greenlet_spawn
@@ -50,8 +50,6 @@ class App:
     def __init__(self, package, url, **engine_options):
         self.package, self.url = package, url
         self.database, _, self.is_async = ENGINES[package]
-        if package == "aiosqlite":
-            engine_options.setdefault("poolclass", AsyncAdaptedQueuePool)  # SQLAlchemy's choice from 2.0.38
         make = create_async_engine if self.is_async else create_engine
         self.given_engine = make(engine_url(package, url), **engine_options)
         self.engine = self.given_engine.sync_engine if self.is_async else self.given_engine

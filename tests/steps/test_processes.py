@@ -60,7 +60,7 @@ async def finish(run, name):
         except OutcomeUnknown as error:
             assert "awaits reconciliation" in str(error)
             return False
-        except (InFlight, Unavailable):
+        except InFlight, Unavailable:
             assert time.monotonic() < deadline
             await asyncio.sleep(0.05)
 

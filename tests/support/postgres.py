@@ -30,7 +30,7 @@ def fresh_database(server_url: str) -> Iterator[str]:
     finally:
         try:
             query(server_url, f"DROP DATABASE {name} WITH (FORCE)")
-        except (psycopg.errors.SyntaxError, psycopg.errors.FeatureNotSupported):
+        except psycopg.errors.SyntaxError, psycopg.errors.FeatureNotSupported:
             query(server_url, f"DROP DATABASE {name}")  # not every compatible server has FORCE
 
 

@@ -14,7 +14,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 import httpx
 import psutil
@@ -28,7 +28,6 @@ MAX_RESERVED_PORTS = 128  # the latest ones; a process may have as few as 256 de
 START_TIMEOUT_SECONDS = 120
 STOP_TIMEOUT_SECONDS = 30
 
-T = TypeVar("T")
 _reservations: deque[socket.socket] = deque()
 
 
@@ -57,7 +56,7 @@ def _release_ports() -> None:
         _reservations.pop().close()
 
 
-def wait_until(
+def wait_until[T](
     condition: Callable[[], T], *, timeout_seconds: float = 30, what: str = "the condition to hold"
 ) -> T:
     """Poll until `condition()` is true, and return its value. Blocks: async tests call it in a thread."""

@@ -128,7 +128,7 @@ class Proxy:
             while not self._stopping:
                 try:
                     client, _ = listener.accept()
-                except (TimeoutError, ConnectionError):
+                except TimeoutError, ConnectionError:
                     continue
                 try:
                     server = socket.create_connection(self._target, TIMEOUT_SECONDS)

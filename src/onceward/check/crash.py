@@ -19,7 +19,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from decimal import Decimal
 from functools import partial
-from typing import TypeVar
 
 from onceward.check.report import CannotTell, NotApplicable
 from onceward.check.session import Operation, Session
@@ -30,7 +29,6 @@ _GOLDEN_RATIO = 0.618  # Its multiples spread evenly over [0, 1), however many a
 _SMALLEST_STEP = 0.03
 _GATHER_SECONDS = 2.0
 
-T = TypeVar("T")
 Sent = list[tuple[Operation, Answer]]
 
 
@@ -42,7 +40,7 @@ def _is_burst(index: int) -> bool:
     return index % 2 == 1
 
 
-def _together(send: Callable[[Operation], T], operations: list[Operation]) -> list[T]:
+def _together[T](send: Callable[[Operation], T], operations: list[Operation]) -> list[T]:
     """Side by side, since a server may hold each retry of a busy key for many seconds."""
     with ThreadPoolExecutor(BURST_SIZE + 1) as pool:
         return list(pool.map(send, operations))

@@ -126,7 +126,7 @@ class Effects:
         try:
             for name in self._field:
                 document = document[int(name) if isinstance(document, list) else name]
-        except (LookupError, TypeError, ValueError):
+        except LookupError, TypeError, ValueError:
             raise CannotTell(f"the --effects answer has no field {'.'.join(self._field)}") from None
         return document
 

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 import httpx
@@ -37,8 +37,6 @@ _COLOURS = {
     Verdict.INCONCLUSIVE: "yellow",
     Verdict.SKIPPED: None,
 }
-
-Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 # These types never quote a value in an error, since it may be a credential.
@@ -85,16 +83,20 @@ def _seconds(ctx: click.Context, param: click.Parameter, value: str) -> float:
     return float(match[1]) * {"ms": 0.001, "s": 1, "m": 60, "h": 3600}[match[2]]
 
 
-def _option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
+def _option[Command: Callable[..., Any]](
+    flag: str, *names: str, **settings: Any
+) -> Callable[[Command], Command]:
     envvar = "ONCEWARD_" + flag.removeprefix("--").replace("-", "_").upper()
     return click.option(flag, *names, envvar=envvar, show_default=True, **settings)
 
 
-def _headers(flag: str, *names: str, help: str) -> Callable[[Command], Command]:
+def _headers[Command: Callable[..., Any]](flag: str, *names: str, help: str) -> Callable[[Command], Command]:
     return _option(flag, *names, type=_Header(), multiple=True, metavar="'NAME: VALUE'", help=help)
 
 
-def _duration(flag: str, default: str, help: str) -> Callable[[Command], Command]:
+def _duration[Command: Callable[..., Any]](
+    flag: str, default: str, help: str
+) -> Callable[[Command], Command]:
     name = flag.removeprefix("--") + "_seconds"
     return _option(flag, name, default=default, callback=_seconds, metavar="DURATION", help=help)
 
@@ -151,7 +153,7 @@ def check(*, yes: bool, as_json: bool, **given: Any) -> None:
     try:
         _announce(options, ask=not yes and not is_loopback(options.url))
         report = run(options, lambda line: click.echo(line, err=True))
-    except (KeyboardInterrupt, click.Abort):
+    except KeyboardInterrupt, click.Abort:
         # Here and below, the usual exit code would be 1, which accuses the API.
         report = Report(url=display(options.url), error="interrupted")
     except _Declined:

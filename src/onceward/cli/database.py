@@ -4,15 +4,12 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TypeVar
 from urllib.parse import unquote
 
 import click
 
 from onceward import AsyncOnceward, InvalidRequest, OncewardError
 from onceward.ledger.database import connect
-
-T = TypeVar("T")
 
 # Greedy, because people leave "@" and "/" unescaped in passwords.
 _USER_PASSWORD = re.compile(r"^[^/]*//[^:@/]*:(.*)@", re.DOTALL)
@@ -25,7 +22,7 @@ class Failure(click.ClickException):
     exit_code = 2
 
 
-def with_database(
+def with_database[T](
     url: str,
     work: Callable[[AsyncOnceward], Awaitable[T]],
     *,
@@ -42,7 +39,7 @@ def with_database(
 
     try:
         return asyncio.run(run())
-    except (click.ClickException, BrokenPipeError):
+    except click.ClickException, BrokenPipeError:
         raise
     except InvalidRequest as error:
         raise Failure(str(error)) from None

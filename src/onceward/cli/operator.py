@@ -3,7 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
@@ -11,8 +11,7 @@ from onceward import AsyncOnceward, OncewardError, SetupError
 from onceward.cli.database import with_database
 from onceward.cli.options import option
 from onceward.core.keys import check_key, check_name, unquote
-
-T = TypeVar("T")
+lazy from onceward.db.drivers.sqlite import SqliteDriver
 
 # The part after "+" names the application's driver, which need not be the one that is used here.
 _SCHEME = re.compile(r"(sqlite|postgres|postgresql|cockroachdb|yugabytedb|mysql|mariadb)(\+\w+)?://", re.I)
@@ -25,7 +24,7 @@ application_db = option(
 )
 
 
-def with_application(
+def with_application[T](
     url: str, work: Callable[[AsyncOnceward], Awaitable[T]], *, must_exist: bool = True, **options: Any
 ) -> T:
     url = url.strip()
@@ -39,8 +38,6 @@ def with_application(
 
 def _open(url: str, **options: Any) -> AsyncOnceward:
     if url.startswith("sqlite:///") and url[10:] not in ("", ":memory:"):
-        from onceward.db.drivers.sqlite import SqliteDriver
-
         return AsyncOnceward(SqliteDriver(url[10:], 1, asynchronous=True, as_found=True), **options)
     if not _SCHEME.match(url):
         raise SetupError("The URL must start with sqlite:///, postgresql:// or mysql://.")

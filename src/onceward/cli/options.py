@@ -2,18 +2,18 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
-
-Command = TypeVar("Command", bound=Callable[..., Any])
 
 _UNIT_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,9})?) *(ms|s|m|h|d)")
 _CENTURY_S = 100 * 365 * 86400
 
 
-def option(name: str, *declarations: str, **settings: Any) -> Callable[[Command], Command]:
+def option[Command: Callable[..., Any]](
+    name: str, *declarations: str, **settings: Any
+) -> Callable[[Command], Command]:
     """An option that also reads ONCEWARD_<OPTION>."""
     variable = "ONCEWARD_" + name.removeprefix("--").replace("-", "_").upper()
     return click.option(name, *declarations, envvar=variable, show_envvar=True, show_default=True, **settings)

@@ -1,7 +1,6 @@
 """`onceward tenants`"""
 
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
 import click
 
@@ -11,10 +10,8 @@ from onceward.cli.options import Duration, db_option, option
 from onceward.ledger import tenants as registry
 from onceward.ledger.database import MIGRATIONS, Sql
 
-T = TypeVar("T")
 
-
-def _atomically(db: str, work: Callable[[Sql], Awaitable[T]], *, set_up: bool = False) -> T:
+def _atomically[T](db: str, work: Callable[[Sql], Awaitable[T]], *, set_up: bool = False) -> T:
     async def run(once: AsyncOnceward) -> T:
         if set_up:
             await once.migrate(MIGRATIONS)

@@ -47,7 +47,7 @@ def _parse(entry: object, position: int) -> Origin:
         raise refuse(f"is a {type(entry).__name__}, not a string")
     try:
         url = httpx.URL(str(entry).removeprefix("\ufeff").strip())
-    except (httpx.InvalidURL, UnicodeError):
+    except httpx.InvalidURL, UnicodeError:
         raise refuse("is not a URL") from None
     origin = Origin.of_url(url)
     if url.scheme not in _DEFAULT_PORTS:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, MutableMapping
 from datetime import timedelta
 from time import monotonic
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 import httpx
 
@@ -43,10 +43,7 @@ class Answer(Protocol):
     def headers(self) -> Mapping[str, str]: ...
 
 
-R = TypeVar("R", bound=Answer)
-
-
-class Exchange(Protocol[R]):
+class Exchange[R: Answer](Protocol):
     """One request, in the terms of one HTTP library."""
 
     method: str
@@ -97,7 +94,7 @@ class Retrier:
         self.deadline_s = deadline_s
         self.max_body_bytes = max_body_bytes
 
-    async def send(self, exchange: Exchange[R]) -> R:
+    async def send[R: Answer](self, exchange: Exchange[R]) -> R:
         safe = exchange.method in SAFE_METHODS
         if not safe and exchange.origin in self.origins:
             return await self._send_keyed(exchange)
@@ -124,7 +121,7 @@ class Retrier:
         intent.settled = response.status_code < 300
         return response
 
-    async def _send_keyed(self, exchange: Exchange[R]) -> R:
+    async def _send_keyed[R: Answer](self, exchange: Exchange[R]) -> R:
         if exchange.intent is not None and exchange.intent.body_spent:
             raise InvalidRequest("This request's streamed body was partly read before. Build a new request.")
         intent = intent_for(exchange.key_headers, exchange.intent)
@@ -149,7 +146,7 @@ class Retrier:
             exchange.headers.pop(KEY_HEADER, None)
         return response
 
-    async def _hold_body(self, exchange: Exchange[R]) -> None:
+    async def _hold_body[R: Answer](self, exchange: Exchange[R]) -> None:
         read = exchange.streamed_body()
         if read is None:
             return
@@ -162,7 +159,7 @@ class Retrier:
         exchange.set_body(body)
 
 
-class _Call(Generic[R]):
+class _Call[R: Answer]:
     """The attempts that one request gets before one deadline. Without an intent, its method is safe."""
 
     def __init__(self, retrier: Retrier, exchange: Exchange[R], intent: Intent | None) -> None:

@@ -91,5 +91,5 @@ def _timestamp(http_date: str) -> float | None:
     try:
         moment = parsedate_to_datetime(http_date)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return None

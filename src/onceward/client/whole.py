@@ -1,7 +1,7 @@
 """Retries for an httpx client as it stands, whichever way its requests leave."""
 
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx
 
@@ -9,10 +9,8 @@ from onceward.client.retry import DEFAULT_DEADLINE_S, DEFAULT_MAX_BODY_BYTES, Or
 from onceward.client.transports import AsyncRetryTransport, RetryTransport
 from onceward.core.errors import SetupError
 
-C = TypeVar("C", httpx.Client, httpx.AsyncClient)
 
-
-def with_retries(
+def with_retries[C: (httpx.Client, httpx.AsyncClient)](
     client: C,
     *,
     origins: Origins,

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from operator import attrgetter
-from typing import TypeVar, cast
+from typing import cast
 
 from onceward.core.errors import OncewardError, OutcomeUnknown, Unavailable
 from onceward.core.faults import explain, unreachable
@@ -41,7 +41,6 @@ from onceward.core.watchdog import TICK_S, WATCHDOG
 
 log = logging.getLogger("onceward")
 
-T = TypeVar("T")
 
 DATABASE_TIMEOUT_S = 4.0  # for Onceward's own statements, beyond any wait for a lock
 _GRACE_S = 2 * TICK_S  # the watchdog goes first: a cancelled driver would wait for the silent server again
@@ -158,7 +157,7 @@ class Attempts(Transient):
             return BUSY
         return BUSY if self.transaction.fault or self.transaction.link.broken() else self._likely_found
 
-    async def run_own(self, statements: Operation[T]) -> T:
+    async def run_own[T](self, statements: Operation[T]) -> T:
         """Run Onceward's own statements, and do not wait for ever on a server that has gone silent."""
         self._allow(limit_s := _claim_limit_s(self._mode))
         try:

@@ -40,7 +40,7 @@ class Item:
         self._keyed = True
 
     @classmethod
-    def unkeyed(cls, *, scope: Any, payload: Any = None, context: Any = None) -> "Item":
+    def unkeyed(cls, *, scope: Any, payload: Any = None, context: Any = None) -> Item:
         """Work that shares the commit but leaves no record, and so runs each time that it is sent."""
         item = cls(scope=scope, operation="", key=None, payload=payload, context=context)
         item._keyed = False

@@ -9,7 +9,7 @@ import re
 from functools import lru_cache
 from itertools import accumulate
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Any
 
 import msgspec
 
@@ -18,7 +18,7 @@ from onceward.core.errors import InvalidRequest
 MAX_DEPTH = 128
 
 # By member name: None to leave the member out, or what to leave out inside it.
-Omissions: TypeAlias = "dict[bytes, Omissions | None]"
+type Omissions = "dict[bytes, Omissions | None]"
 
 _MAX_PLAIN_DIGITS = 20
 _MAX_EXPONENT_DIGITS = 18
@@ -83,7 +83,7 @@ _ESCAPES = {code: f"\\u{code:04x}" for code in range(0x20)} | {
     ord(character): "\\" + letter for character, letter in zip('"\\\b\f\n\r\t', '"\\bfnrt', strict=True)
 }
 
-_Members: TypeAlias = list[tuple[bytes, bytes]]
+type _Members = list[tuple[bytes, bytes]]
 
 
 def _rewrite(text: bytes, omit: Omissions) -> bytearray:
@@ -203,7 +203,7 @@ def _shortcut(text: bytes, omit: Omissions, max_depth: int = MAX_DEPTH) -> bytes
         if omit:
             _drop(value, omit)
             return _encode(value)
-    except (msgspec.DecodeError, ValueError, RecursionError):
+    except msgspec.DecodeError, ValueError, RecursionError:
         return None
     return out
 

@@ -5,15 +5,13 @@ import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Container, Hashable
 from itertools import islice
-from typing import Generic, Self, TypeVar
+from typing import Self
 
 from msgspec import field
 
 from onceward.core.errors import Unavailable
 from onceward.core.runner import Runner, Signal
 from onceward.core.transient import Transient
-
-T = TypeVar("T")
 
 _LEAST_PLACES_TO_RESERVE_ONE = 5
 _LEAST_PLACES_FOR_GROUPS = 8
@@ -23,7 +21,7 @@ def overloaded() -> Unavailable:
     return Unavailable("Too many requests are waiting for the database. Retry under the same key.")
 
 
-class FairQueue(Generic[T]):
+class FairQueue[T]:
     """First in, first out within a line, and round robin between lines. Not thread-safe."""
 
     def __init__(self, capacity: int) -> None:

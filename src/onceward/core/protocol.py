@@ -151,7 +151,7 @@ class Turn(Transient):
         try:
             if not await self._attempts.commit(((claim, result),) if claim else ()):
                 return False
-        except (Unavailable, OutcomeUnknown):
+        except Unavailable, OutcomeUnknown:
             raise
         except Exception:
             if await self._completed_elsewhere():

@@ -2,14 +2,13 @@
 
 from datetime import UTC, datetime
 from operator import attrgetter
-from typing import Any, Generic, Literal, TypeVar, cast
+from typing import Any, Literal, cast
 
 import msgspec
 
 from onceward.core import codec
 from onceward.core.errors import InFlight, KeyReused, OutcomeUnknown, ResultErased, ResultNotStorable
 
-T = TypeVar("T", covariant=True)
 Identity = tuple[str, str, str]
 State = Literal["busy", "pending", "parked", "completed", "erased"]
 
@@ -50,7 +49,7 @@ class Answer(msgspec.Struct, frozen=True):
         return f"Answer(status={self.status}, {len(self.body)} bytes)"
 
 
-class Outcome(msgspec.Struct, Generic[T], frozen=True):
+class Outcome[T](msgspec.Struct, frozen=True):
     value: T
     replayed: bool
 

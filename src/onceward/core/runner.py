@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from inspect import isawaitable, iscoroutine
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, Protocol
 
 from msgspec import field
 
@@ -23,9 +23,7 @@ from onceward.core.errors import SetupError
 from onceward.core.threads import Threads
 from onceward.core.transient import Transient
 
-T = TypeVar("T")
-P = ParamSpec("P")
-Operation = Coroutine[Any, Any, T]
+type Operation[T] = Coroutine[Any, Any, T]
 Limit = Callable[[float], AbstractContextManager[object]]
 
 
@@ -39,7 +37,7 @@ class _Unlimited(Transient):
         pass
 
 
-def run_sync(operation: Operation[T]) -> T:
+def run_sync[T](operation: Operation[T]) -> T:
     try:
         operation.send(None)
     except StopIteration as finished:
@@ -49,7 +47,7 @@ def run_sync(operation: Operation[T]) -> T:
     raise SetupError("Sync code tried to wait for an event loop. Use the async interface here.")
 
 
-def blocking(method: Callable[Concatenate[Any, P], Operation[T]]) -> Callable[Concatenate[Any, P], T]:
+def blocking[T, **P](method: Callable[Concatenate[Any, P], Operation[T]]) -> Callable[Concatenate[Any, P], T]:
     """The sync form of an async method."""
 
     @functools.wraps(method)
@@ -59,7 +57,7 @@ def blocking(method: Callable[Concatenate[Any, P], Operation[T]]) -> Callable[Co
     return call
 
 
-class BlockingContext(Generic[T]):
+class BlockingContext[T]:
     """The sync form of an async context manager."""
 
     def __init__(self, inner: AbstractAsyncContextManager[T]) -> None:
@@ -103,11 +101,11 @@ class Runner(ABC):
     async def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call the application's code."""
 
-    def io(self, operation: Operation[T]) -> Awaitable[T]:
+    def io[T](self, operation: Operation[T]) -> Awaitable[T]:
         """Run an operation that uses the driver."""
         return operation
 
-    def shield(self, operation: Operation[T]) -> Awaitable[T]:
+    def shield[T](self, operation: Operation[T]) -> Awaitable[T]:
         """Finish `operation` even if the caller is cancelled."""
         return operation
 
@@ -193,7 +191,7 @@ class AsyncRunner(Runner):
         result = function(*args)
         return await result if isawaitable(result) else result
 
-    def shield(self, operation: Operation[T]) -> Awaitable[T]:
+    def shield[T](self, operation: Operation[T]) -> Awaitable[T]:
         return asyncio.shield(self._hold(asyncio.create_task(operation)))
 
     def wake(self, signals: Sequence[Signal], at_once: int) -> None:
@@ -201,7 +199,7 @@ class AsyncRunner(Runner):
         if rest := signals[at_once:]:
             asyncio.get_running_loop().call_soon(self.wake, rest, at_once)
 
-    def _hold(self, task: asyncio.Task[T]) -> asyncio.Task[T]:
+    def _hold[T](self, task: asyncio.Task[T]) -> asyncio.Task[T]:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
@@ -219,7 +217,7 @@ class ThreadedRunner(AsyncRunner):
         super().__init__()
         self._threads = Threads(threads)
 
-    async def io(self, operation: Operation[T]) -> T:
+    async def io[T](self, operation: Operation[T]) -> T:
         loop, context = asyncio.get_running_loop(), contextvars.copy_context()
         woken = loop.create_future()
         values: list[T] = []

@@ -14,7 +14,7 @@ from weakref import WeakSet
 Job = Callable[[], None]
 
 _IDLE_S = 10.0
-_ALL: WeakSet["Threads"] = WeakSet()
+_ALL: WeakSet[Threads] = WeakSet()
 
 
 class Threads:

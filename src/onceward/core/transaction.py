@@ -21,8 +21,8 @@ from onceward.core.transient import Transient
 
 CLEANUP_TIMEOUT_S = 2.0
 
-CURRENT: ContextVar["Transaction | None"] = ContextVar("onceward_transaction", default=None)
-_INNERMOST_BLOCK: ContextVar["Block | None"] = ContextVar("onceward_block", default=None)
+CURRENT: ContextVar[Transaction | None] = ContextVar("onceward_transaction", default=None)
+_INNERMOST_BLOCK: ContextVar[Block | None] = ContextVar("onceward_block", default=None)
 
 
 class Phase(Enum):
@@ -42,11 +42,11 @@ class KeyTaken(Exception):
 class Host:
     """A source whose framework opens transactions of its own, which protected work must then join."""
 
-    def open_transaction(self) -> "Transaction | None":
+    def open_transaction(self) -> Transaction | None:
         raise NotImplementedError
 
 
-def current(source: object) -> "Transaction | None":
+def current(source: object) -> Transaction | None:
     """The open transaction of this context on the pool or engine `source`."""
     transaction = CURRENT.get()
     while transaction is not None and transaction.store.driver.source is not source:
@@ -72,7 +72,7 @@ class Transaction(Transient, weakref=True):
     link: Link
     hooks: list[Callable[[], object]]
     other_databases: tuple[object, ...] = ()  # where the route allows commits apart from the key
-    enclosing: "Transaction | None" = field(default_factory=CURRENT.get)
+    enclosing: Transaction | None = field(default_factory=CURRENT.get)
     phase: Phase = OPEN
     claims: Sequence[Claim] = ()
     fault: Fault | None = None  # what dooms this attempt, even if the handler swallowed it
@@ -81,10 +81,10 @@ class Transaction(Transient, weakref=True):
     joined: bool = False  # the application has asked for this transaction
     commit_sent: bool = False
     claiming_late: bool = False
-    blocks: "list[Block]" = field(default_factory=list)
+    blocks: list[Block] = field(default_factory=list)
     _pristine: bool = True  # nothing has run since the claim
     # The first block, ended, if nothing has run since. It is not released, to save a round trip.
-    _unreleased: "Block | None" = None
+    _unreleased: Block | None = None
     _before_claim: Container[str] = ()  # savepoints older than a late claim
 
     def claim(self, mode: Mode, claims: Sequence[Claim]) -> Operation[list[Record | None]]:
@@ -206,7 +206,7 @@ class Block(Transient, weakref=True):
     """A transaction of the handler's own. `async with` it to get the connection."""
 
     _transaction: Transaction
-    _outer: "Block | None" = None
+    _outer: Block | None = None
     _savepoint: str = BASE_SAVEPOINT
     _kept_before: bool = False
     _hooks_before: int = 0
@@ -251,7 +251,7 @@ class Block(Transient, weakref=True):
         transaction._unreleased = self
         return None
 
-    def _is_inside(self, other: "Block") -> bool:
+    def _is_inside(self, other: Block) -> bool:
         # Frameworks run sync dependencies and handlers in unrelated contexts, one after another.
         if self._transaction.store.runner is SYNC:
             return True

@@ -42,7 +42,7 @@ class Unfit(Exception):
         self.steps: list[str] = []
 
     @classmethod
-    def too_deep(cls, value: object) -> "Unfit":
+    def too_deep(cls, value: object) -> Unfit:
         name = type(value).__name__
         return cls(f"a {name} that is part of a cycle, or nested more than {MAX_DEPTH} levels deep,")
 

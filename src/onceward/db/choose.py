@@ -7,6 +7,10 @@ from onceward.core.errors import SetupError
 from onceward.core.ports import Driver
 from onceward.core.settings import Settings
 from onceward.db.dialects import dialect_named
+lazy from onceward.db.drivers.asyncpg import AsyncpgDriver, AsyncpgUrlDriver
+lazy from onceward.db.drivers.psycopg import PsycopgDriver, PsycopgUrlDriver
+lazy from onceward.db.drivers.sqlalchemy.driver import EngineDriver, mysql_driver
+lazy from onceward.db.drivers.sqlite import SqliteDriver
 
 
 def driver_for(db: Any, settings: Settings, *, asynchronous: bool) -> Driver:
@@ -17,20 +21,14 @@ def driver_for(db: Any, settings: Settings, *, asynchronous: bool) -> Driver:
     # By name, so that no driver is imported only to be ruled out.
     classes = {f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(db).__mro__}
     if classes & {"sqlalchemy.Engine", "sqlalchemy.AsyncEngine"}:
-        from onceward.db.drivers.sqlalchemy.driver import EngineDriver
-
         _require_kind(asynchronous, is_async="sqlalchemy.AsyncEngine" in classes)
         if db.dialect.is_async and not asynchronous:
             raise SetupError("This engine has an async driver. Pass its AsyncEngine to AsyncOnceward.")
         return EngineDriver(db, settings)
     if "asyncpg.Pool" in classes:
-        from onceward.db.drivers.asyncpg import AsyncpgDriver
-
         _require_kind(asynchronous, is_async=True)
         return AsyncpgDriver(db, dialect_named("postgresql", settings))
     if "psycopg_pool.BasePool" in classes:
-        from onceward.db.drivers.psycopg import PsycopgDriver
-
         _require_kind(asynchronous, is_async="psycopg_pool.AsyncConnectionPool" in classes)
         return PsycopgDriver(db, dialect_named("postgresql", settings), asynchronous=asynchronous)
     raise SetupError(
@@ -49,8 +47,6 @@ def _from_url(url: str, settings: Settings, asynchronous: bool) -> Driver:
     scheme, _, rest = url.partition("://")
     scheme = scheme.lower()
     if scheme == "sqlite":
-        from onceward.db.drivers.sqlite import SqliteDriver
-
         if not rest.startswith("/") or rest in ("/", "/:memory:"):
             raise SetupError("A SQLite URL names a file: sqlite:///relative.db or sqlite:////absolute.db.")
         if "?" in rest:  # it would become part of the name of a new, empty file
@@ -68,8 +64,6 @@ def _mysql(rest_of_url: str, package: str, settings: Settings, asynchronous: boo
     _require_kind(asynchronous, is_async=package == "aiomysql")
     if not (find_spec("sqlalchemy") and find_spec(package)):
         raise SetupError("MySQL needs a driver. Install Onceward with its [mysql] extra.")
-    from onceward.db.drivers.sqlalchemy.driver import mysql_driver
-
     return mysql_driver(rest_of_url, package, settings, asynchronous=asynchronous)
 
 
@@ -79,12 +73,8 @@ def _postgres(url: str, package: str, settings: Settings, asynchronous: bool) ->
     if not package:
         raise SetupError(f"PostgreSQL needs a driver. Install Onceward with its [{usable[0]}] extra.")
     if package == "asyncpg":
-        from onceward.db.drivers.asyncpg import AsyncpgUrlDriver
-
         _require_kind(asynchronous, is_async=True)
         return AsyncpgUrlDriver(url, settings.pool_size, dialect_named("postgresql", settings))
-    from onceward.db.drivers.psycopg import PsycopgUrlDriver
-
     return PsycopgUrlDriver(
         url, settings.pool_size, dialect_named("postgresql", settings), asynchronous=asynchronous
     )

@@ -9,7 +9,7 @@ An engine that does not make the second insert wait still lets only one of the t
 import re
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 from msgspec.structs import replace
 
@@ -18,8 +18,6 @@ from onceward.core.records import BUSY, Claim, Identity, Record
 from onceward.core.store import causes
 from onceward.db.postgres import Postgres, sqlstate
 from onceward.db.statements import record_params, repeated
-
-T = TypeVar("T")
 
 # Where lock_timeout does not reach a row's node, statement_timeout stands behind it.
 _HURRIED = {"lock": "25", "statement": "1500", "scan": "off"}
@@ -109,7 +107,7 @@ class IndexClaim(Postgres):
                 groups += group[len(group) // 2 :], group[: len(group) // 2]
         return found
 
-    async def _unless_blocked(
+    async def _unless_blocked[T](
         self, link: Link, step: Callable[[Link, list[Identity]], Awaitable[T]], keys: list[Identity]
     ) -> T | None:
         await link.execute(_SAVEPOINT)

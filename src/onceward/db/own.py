@@ -6,7 +6,6 @@ may take long, or run before the tables exist: it makes no claim, and has no dea
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TypeVar
 
 from onceward.core.attempts import Attempts
 from onceward.core.errors import OncewardError, SetupError, Unavailable
@@ -14,13 +13,11 @@ from onceward.core.ports import Fault, Link, Mode
 from onceward.core.store import Store
 from onceward.core.transaction import current
 
-T = TypeVar("T")
-
 _PATIENT = Mode("read-committed", lock_timeout_ms=120_000)
 _READING = _PATIENT._replace(isolation="repeatable-read", read_only=True)
 
 
-async def own_transaction(
+async def own_transaction[T](
     store: Store, work: Callable[[Link], Awaitable[T]], *, read_only: bool = False, scope: str = ""
 ) -> T:
     """Run `work(link)` and commit, at READ COMMITTED. It joins protected work that encloses it."""
@@ -41,7 +38,7 @@ async def own_transaction(
         await attempts.close()
 
 
-async def bare_transaction(
+async def bare_transaction[T](
     store: Store, work: Callable[[Link], Awaitable[T]], *, read_only: bool = False
 ) -> T:
     """Run `work(link)` and commit. It refuses to run inside protected work."""

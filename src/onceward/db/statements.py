@@ -4,14 +4,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from importlib.resources import files
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from msgspec.structs import asdict
 
 from onceward.core.ports import Dialect, Params
 from onceward.core.records import Claim
-
-T = TypeVar("T")
 
 STATEMENT_BYTES = 1 << 20  # of rows; escaping may double it, and MySQL servers accept 16 MiB or more
 
@@ -58,7 +56,7 @@ def repeated(fragment: str, separator: str, rows: Iterable[Params]) -> tuple[str
     return separator.join(fragments), params
 
 
-def chunks(rows: Sequence[T], size_of: Callable[[T], int], overhead_bytes: int) -> Iterator[Sequence[T]]:
+def chunks[T](rows: Sequence[T], size_of: Callable[[T], int], overhead_bytes: int) -> Iterator[Sequence[T]]:
     """Runs of rows that each fit in one statement. A row that is too large by itself goes alone."""
     start = size = 0
     for position, row in enumerate(rows):

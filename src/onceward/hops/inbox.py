@@ -152,7 +152,7 @@ def _key_of(id: Any) -> str:
                 "Its producer must give each message an id, and keep it on every attempt."
             )
         return check_key(id)
-    except (InvalidKey, UnicodeError):
+    except InvalidKey, UnicodeError:
         raise InvalidMessage(
             "The message's id must be 1 to 255 printable characters, an integer or a UUID."
         ) from None

@@ -13,7 +13,7 @@ and so fences the old holder. Clocks decide only when a take-over is allowed, an
 import logging
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Self, TypeVar
+from typing import Self
 
 from onceward.core.attempts import Attempts
 from onceward.core.errors import OutcomeUnknown, SetupError, Unavailable
@@ -26,7 +26,6 @@ from onceward.hops.lease_rows import Lease, LeaseRows, Reason
 
 log = logging.getLogger("onceward")
 
-T = TypeVar("T")
 
 _LONGEST_PAUSE_MS = 3_600_000
 _COMPLETION_PAUSES_S = (0.05, 0.5)
@@ -77,7 +76,7 @@ class Leases:
     def rows(self, attempts: Attempts) -> LeaseRows:
         return LeaseRows(self.store.dialect, attempts.transaction.link, nested=attempts.outer is not None)
 
-    async def transact(
+    async def transact[T](
         self,
         change: Callable[[LeaseRows], Awaitable[T]],
         *,
@@ -180,7 +179,7 @@ class Holder:
             try:
                 await self.leases.transact(remove, results=((self.lease.claim, result),))
                 break
-            except (Unavailable, OutcomeUnknown):
+            except Unavailable, OutcomeUnknown:
                 if pause_s is None:
                     raise
                 await self.leases.runner.sleep(pause_s)
@@ -202,7 +201,7 @@ class Holder:
 
         try:
             stored = await self.leases.runner.shield(self.leases.transact(change))
-        except (Unavailable, OutcomeUnknown):
+        except Unavailable, OutcomeUnknown:
             return False  # the lease will run out instead
         if stored and reason and not free:
             self.note_parked(reason)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from inspect import iscoroutinefunction
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from onceward.core import codec
 from onceward.core.errors import InvalidRequest, RequestTooLarge, ResultNotStorable, SetupError
@@ -20,9 +20,8 @@ from onceward.hops.steps_route import current_route
 
 log = logging.getLogger("onceward")
 
-T = TypeVar("T")
 
-_OF_THE_ROUTE: Any = object()  # not None, which a missing header or user would give
+_OF_THE_ROUTE: Any = sentinel("OF_THE_ROUTE")  # not None, which a missing header or user would give
 
 
 class Definition:
@@ -40,7 +39,7 @@ class Definition:
         default_ms = store.settings.retention_ms
         self._retention_ms = default_ms if retention is None else milliseconds("retention", retention)
 
-    def register(self, function: Callable[[Any, Any], Any], known: dict[str, "Definition"]) -> "Definition":
+    def register(self, function: Callable[[Any, Any], Any], known: dict[str, Definition]) -> Definition:
         if self.store.runner is SYNC and iscoroutinefunction(function):
             raise SetupError("Onceward was given an async function. Use AsyncOnceward for it.")
         if self.store.runner is not SYNC and not iscoroutinefunction(function):
@@ -157,7 +156,7 @@ class Definition:
             raise unfinished_error(lease.claim.key) from error
 
 
-class Operation(Generic[T]):
+class Operation[T]:
     """Made by `Onceward.steps`."""
 
     def __init__(self, definition: Definition) -> None:
@@ -175,7 +174,7 @@ class Operation(Generic[T]):
         return run_sync(self._definition.run(scope, key, payload, wait))
 
 
-class AsyncOperation(Generic[T]):
+class AsyncOperation[T]:
     """Made by `AsyncOnceward.steps`."""
 
     def __init__(self, definition: Definition) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, TypeVar, Unpack, get_args
+from typing import Any, Unpack, get_args
 
 from onceward.core.errors import InFlight, InvalidRequest, SetupError
 from onceward.core.records import moment
@@ -27,8 +27,6 @@ from onceward.hops.events import (
 from onceward.hops.outbox_table import Table
 from onceward.hops.relay import AsyncRelay, Pump, Relay
 from onceward.hops.relay_policy import RelayOptions
-
-T = TypeVar("T")
 
 _MAX_PAGE = 10_000
 
@@ -64,7 +62,7 @@ class _Operations:
         for pump in tuple(self._running):
             pump.wake()
 
-    async def _with_table(self, work: Callable[[Table], Awaitable[T]], *, read_only: bool = False) -> T:
+    async def _with_table[T](self, work: Callable[[Table], Awaitable[T]], *, read_only: bool = False) -> T:
         store = self._store
         return await own_transaction(
             store, lambda link: work(Table(store.dialect, link)), read_only=read_only

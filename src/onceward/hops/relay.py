@@ -36,7 +36,7 @@ _LOG_INTERVAL_S = 10.0
 
 class Pump:
     def __init__(
-        self, store: Store, send: Callable[[Delivery], object], options: RelayOptions, running: set["Pump"]
+        self, store: Store, send: Callable[[Delivery], object], options: RelayOptions, running: set[Pump]
     ) -> None:
         if not callable(send):
             raise SetupError("A relay needs a function that sends one event.")

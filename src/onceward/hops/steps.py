@@ -6,7 +6,7 @@ when the provider will recognise its key. Its result is stored by the next write
 
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 from onceward.core import codec
 from onceward.core.errors import OncewardError, ResultNotStorable, SetupError
@@ -15,7 +15,6 @@ from onceward.core.settings import Duration, milliseconds
 from onceward.hops.lease_rows import Reason, journal_entry, provider_key, read_journal
 from onceward.hops.leases import Fenced, Holder, refuse_transaction
 
-T = TypeVar("T")
 Errors = type[Exception] | tuple[type[Exception], ...]
 
 MAX_STEPS = 1000
@@ -173,12 +172,12 @@ class _Steps:
 class AsyncSteps(_Steps):
     """The first argument of a function under `AsyncOnceward.steps`. It also has `scope` and `key`."""
 
-    async def atomic(self, name: str, work: Callable[[Any], Awaitable[T]]) -> T:
+    async def atomic[T](self, name: str, work: Callable[[Any], Awaitable[T]]) -> T:
         """Commit `work(conn)` and the step's result together, or give the result recorded before."""
         result: T = await self._atomic(name, work)
         return result
 
-    async def call(
+    async def call[T](
         self,
         name: str,
         send: Callable[[str], Awaitable[T]],
@@ -198,12 +197,12 @@ class AsyncSteps(_Steps):
 class Steps(_Steps):
     """The first argument of a function under `Onceward.steps`. It also has `scope` and `key`."""
 
-    def atomic(self, name: str, work: Callable[[Any], T]) -> T:
+    def atomic[T](self, name: str, work: Callable[[Any], T]) -> T:
         """Commit `work(conn)` and the step's result together, or give the result recorded before."""
         result: T = run_sync(self._atomic(name, work))
         return result
 
-    def call(
+    def call[T](
         self,
         name: str,
         send: Callable[[str], T],

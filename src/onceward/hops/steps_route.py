@@ -18,7 +18,7 @@ from onceward.core.transaction import Transaction
 from onceward.hops.lease_rows import LeaseRows
 from onceward.hops.leases import Fenced, Leases, refuse_transaction, unfinished_error
 
-_ROUTE: ContextVar["StepsRoute | None"] = ContextVar("onceward_steps_route", default=None)
+_ROUTE: ContextVar[StepsRoute | None] = ContextVar("onceward_steps_route", default=None)
 
 
 class _PinTurn(Turn, kw_only=True):

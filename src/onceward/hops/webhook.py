@@ -140,7 +140,7 @@ def _checked_url(url: str) -> httpx.URL:
     unfit = SetupError("A webhook's URL must read like https://host/path.")  # it may hold a password
     try:
         parsed = httpx.URL(str(url).strip())
-    except (httpx.InvalidURL, ValueError):
+    except httpx.InvalidURL, ValueError:
         raise unfit from None
     port = 1 if parsed.port is None else parsed.port
     if (

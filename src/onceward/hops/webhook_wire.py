@@ -22,7 +22,7 @@ _MAX_IDLE_S = 4.0  # below the 5 s after which several servers close
 class _Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, open_ones: set["_Connection"]) -> None:
+    def __init__(self, open_ones: set[_Connection]) -> None:
         self._open_ones = open_ones
         self._parser = httptools.HttpResponseParser(self)
         self._answered: asyncio.Future[None] | None = None
@@ -49,7 +49,7 @@ class _Connection(asyncio.Protocol):
             return self.abort()
         try:
             self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        except httptools.HttpParserError, httptools.HttpParserUpgrade:
             return self.abort()
         if self._received > MAX_ANSWER_BYTES:
             return self.abort()

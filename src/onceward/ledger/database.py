@@ -38,7 +38,7 @@ class Sql(ABC):
         self.connection = connection
 
     @staticmethod
-    def on(connection: Any) -> "Sql":
+    def on(connection: Any) -> Sql:
         return (Sqlite if isinstance(connection, aiosqlite.Connection) else Postgres)(connection)
 
     @abstractmethod

@@ -4,15 +4,13 @@ import json
 import re
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterable
-from typing import Any, Generic, TypeVar
+from typing import Any
 from urllib.parse import parse_qsl
 
 import msgspec
 
 from onceward import InvalidRequest
 from onceward.ledger.models import CURRENCY_CODE, WITHOUT_NUL, Input
-
-Model = TypeVar("Model", bound=Input)
 
 _JSON = "application/json"
 _FORM = "application/x-www-form-urlencoded"
@@ -37,7 +35,7 @@ def as_read(content_type: str, body: bytes) -> tuple[str, bytes]:
     return media_type, body
 
 
-class Reader(Generic[Model]):
+class Reader[Model: Input]:
     def __init__(self, model: type[Model]) -> None:
         self._model = model
         self._decode = msgspec.json.Decoder(model).decode

@@ -1,11 +1,9 @@
 """What the API takes and gives. These definitions both validate requests and make the OpenAPI schemas."""
 
 from datetime import datetime
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
-
-T = TypeVar("T")
 
 MAX_MONEY = 2**63 - 1
 WITHOUT_NUL = r"^[^\u0000]*$"  # PostgreSQL cannot store one
@@ -81,7 +79,7 @@ class Transfer(Struct, omit_defaults=True, gc=False):
     reference: Reference | None = None
 
 
-class Page(Struct, Generic[T]):
+class Page[T](Struct):
     items: list[T]
     next: Cursor | None
 

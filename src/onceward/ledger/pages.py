@@ -1,15 +1,12 @@
 """Lists by cursor. A cursor holds the last id of its page, so each page is one short walk along an index."""
 
 from base64 import b64decode, urlsafe_b64encode
-from typing import TypeVar
 
 from onceward import InvalidRequest
 from onceward.ledger.models import Account, Page, Transfer
 
-Listed = TypeVar("Listed", Account, Transfer)
 
-
-def page_of(kind: str, items: list[Listed], limit: int) -> Page[Listed]:
+def page_of[Listed: (Account, Transfer)](kind: str, items: list[Listed], limit: int) -> Page[Listed]:
     """`items` has one more than `limit` if there is another page."""
     if len(items) <= limit:
         return Page(items, None)

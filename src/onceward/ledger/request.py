@@ -1,7 +1,7 @@
 """An HTTP request, read from ASGI with no more work than the service needs."""
 
 from collections.abc import Awaitable, Callable, MutableMapping
-from typing import Any, TypeVar
+from typing import Any
 
 from onceward import RequestTooLarge, Unavailable
 from onceward.ledger.inputs import Reader, as_read
@@ -11,7 +11,6 @@ from onceward.ledger.settings import MAX_BODY_BYTES
 from onceward.ledger.tenants import digest_of
 from onceward.web import fingerprint_request, parse_key
 
-Model = TypeVar("Model", bound=Input)
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
@@ -28,7 +27,7 @@ class ClientGone(Exception):
 class Request:
     __slots__ = ("_headers", "_large", "_receive", "_scope", "receiving", "tail")
 
-    def __init__(self, scope: Message, receive: Receive, tail: str, large: "set[Request]") -> None:
+    def __init__(self, scope: Message, receive: Receive, tail: str, large: set[Request]) -> None:
         """`large` has the worker's requests that hold a large body. The caller takes this one out again."""
         self._scope, self._receive, self._large = scope, receive, large
         self.tail = tail  # the path's parameter
@@ -84,7 +83,7 @@ class Request:
             self.receiving = message.get("more_body", False)
         return bytes(body)
 
-    def parse(self, reader: Reader[Model], body: bytes) -> Model:
+    def parse[Model: Input](self, reader: Reader[Model], body: bytes) -> Model:
         return reader.body(self._content_type(), body)
 
     def fingerprint(self, body: bytes) -> bytes:

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from onceward import Answer, InvalidRequest, Outcome, RequestTooLarge
 from onceward.ledger.answers import with_headers
@@ -17,8 +17,6 @@ from onceward.ledger.tenants import Tenant
 from onceward.ledger.transfers import post_batch
 from onceward.ledger.webhook import post_and_announce, relaying
 from onceward.web import HTTP_OPERATION, REPLAYED
-
-T = TypeVar("T")
 
 
 class Service:
@@ -43,7 +41,7 @@ class Service:
     async def authenticate(self, request: Request) -> Tenant:
         return await self.authenticator.verify(request.api_key_digest())
 
-    async def read(self, tenant: Tenant, work: Callable[[Sql], Awaitable[T]]) -> T:
+    async def read[T](self, tenant: Tenant, work: Callable[[Sql], Awaitable[T]]) -> T:
         return await self.once.atomic(lambda conn: work(Sql.on(conn)), read_only=True, scope=tenant.name)
 
     async def write(

@@ -19,7 +19,7 @@ MAX_SLOW_READERS = 256
 class Protocol(HttpToolsProtocol):
     _head_bytes = 0
     _answering: RequestResponseCycle | None = None
-    _slow_readers: ClassVar[dict["Protocol", None]] = {}  # the one that has kept us waiting longest is first
+    _slow_readers: ClassVar[dict[Protocol, None]] = {}  # the one that has kept us waiting longest is first
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -41,7 +41,7 @@ class Protocol(HttpToolsProtocol):
         super().resume_writing()
         self._slow_readers.pop(self, None)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._unset_keepalive_if_required()
         if self._excess:
             self._refuse(Unavailable("Too many connections are open. Retry under the same key."))
@@ -63,7 +63,7 @@ class Protocol(HttpToolsProtocol):
         elif self.cycle is None or self.cycle.response_complete:
             self._close_if_silent()
 
-    def _parse(self, data: bytes) -> bytes | None:
+    def _parse(self, data: bytes | memoryview) -> bytes | None:
         """The parser drops the body of a request that offers HTTP/2, as Java's client does by default.
 
         Gives such a request without its offer, to be parsed again.

@@ -5,7 +5,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar, Unpack, cast, overload
+from typing import Any, Unpack, cast, overload
 
 from onceward.core.errors import OncewardError, SetupError
 from onceward.core.http import Effects, Route, RouteOptions, problem_answer
@@ -19,7 +19,6 @@ from onceward.web.guarded import Guarded, lobby_for
 log = logging.getLogger("onceward")
 
 Handler = Callable[..., Any]
-H = TypeVar("H", bound=Handler)
 
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
 _MARK = "_onceward_protection"  # functools.wraps carries it through other decorators
@@ -29,7 +28,7 @@ _MARK = "_onceward_protection"  # functools.wraps carries it through other decor
 class Protection:
     """One use of the decorator."""
 
-    decorator: "Decorator"
+    decorator: Decorator
     handler: Handler
     effects: Effects
     options: RouteOptions
@@ -82,10 +81,10 @@ class Decorator(ABC):
         self._protections: list[Protection] = []
 
     @overload
-    def __call__(self, handler: H, /) -> H: ...
+    def __call__[H: Handler](self, handler: H, /) -> H: ...
 
     @overload
-    def __call__(
+    def __call__[H: Handler](
         self, /, *, effects: Effects | None = None, **options: Unpack[RouteOptions]
     ) -> Callable[[H], H]: ...
 

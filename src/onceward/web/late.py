@@ -35,7 +35,7 @@ from onceward.web.guarded import Guarded, HandlerSkipped, LateTurn, NotBegun
 _NO_LINK: Any = None
 
 
-def is_undone(exchange: "Exchange | LateExchange", status: int) -> bool:
+def is_undone(exchange: Exchange | LateExchange, status: int) -> bool:
     """Whether this answer rolled back what the handler committed, so that its follow-up work must not run."""
     return (status == 412 or status >= 500) and exchange.transaction is not None
 

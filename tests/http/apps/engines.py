@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from sqlalchemy import AsyncAdaptedQueuePool, create_engine, event, make_url, text
+from sqlalchemy import create_engine, event, make_url, text
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from tests.http.contract import DATABASE_URL, POOL_SIZE
@@ -30,8 +30,7 @@ def prepare(engine):
 
 def make_engine(*, asynchronous):
     if asynchronous:
-        # Before SQLAlchemy 2.0.38, aiosqlite has no pool unless it is given one.
-        engine = create_async_engine(url_for(ASYNC_DRIVERS), poolclass=AsyncAdaptedQueuePool, **POOLING)
+        engine = create_async_engine(url_for(ASYNC_DRIVERS), **POOLING)
     else:
         engine = create_engine(url_for(SYNC_DRIVERS), **POOLING)
     prepare(getattr(engine, "sync_engine", engine))

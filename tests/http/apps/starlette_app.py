@@ -142,7 +142,7 @@ def build(once, pool):
         layers = [Middleware(authentication), Middleware(IdempotencyMiddleware, **common | options)]
         return Route(path, inner, methods=["POST", "PATCH"], middleware=layers)
 
-    return [Route("/open", endpoint, methods=["POST"]), *map(protected, ROUTES, ROUTES.values())]
+    return [Route("/open", endpoint, methods=["POST"]), *map(protected, ROUTES, ROUTES.values(), strict=True)]
 
 
 @contextlib.asynccontextmanager

@@ -149,7 +149,7 @@ def _positional(sql: str, params: Params | None) -> tuple[Any, ...]:
 def _query(name: str) -> Callable[..., Any]:
     """Quicker than `__getattr__`, which follows a failed search, and then the pool's proxy."""
 
-    def method(self: "_JoinedConnection", /, *args: Any, **options: Any) -> Any:
+    def method(self: _JoinedConnection, /, *args: Any, **options: Any) -> Any:
         self._transaction.touch()
         proxy = self._transaction.link.connection
         return getattr(proxy._con or proxy, name)(*args, **options)
@@ -170,7 +170,7 @@ class _JoinedConnection(Transient, weakref=True):
         self._transaction.touch()
         return getattr(self._transaction.link.connection, name)
 
-    def transaction(self, *, isolation: str | None = None, **_: bool) -> "_JoinedTransaction":
+    def transaction(self, *, isolation: str | None = None, **_: bool) -> _JoinedTransaction:
         if isolation not in (None, "read_committed", "read_uncommitted") and (
             isolation.replace("_", "-") != self._transaction.store.settings.isolation
         ):
@@ -180,14 +180,14 @@ class _JoinedConnection(Transient, weakref=True):
             )
         return _JoinedTransaction(self._transaction)
 
-    async def __aenter__(self) -> "_JoinedConnection":
+    async def __aenter__(self) -> _JoinedConnection:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
             self._transaction.note(error)
 
-    def __await__(self) -> Generator[Any, None, "_JoinedConnection"]:
+    def __await__(self) -> Generator[Any, None, _JoinedConnection]:
         return self.__aenter__().__await__()
 
 

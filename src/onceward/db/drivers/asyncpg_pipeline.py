@@ -20,7 +20,7 @@ from onceward.core.ports import Params
 from onceward.db.drivers.binary import INT32, encode, sized
 from onceward.db.statements import numbered
 
-PIPELINES: WeakKeyDictionary[Any, "Pipeline"] = WeakKeyDictionary()  # by connection
+PIPELINES: WeakKeyDictionary[Any, Pipeline] = WeakKeyDictionary()  # by connection
 
 _MORE = getattr(socket, "MSG_MORE", 0)
 

@@ -39,9 +39,9 @@ def _encoders(encoding: str) -> dict[type, Callable[[Any], Any]]:
 def encode(sql: str, params: Params, encoding: str) -> list[Any]:
     """In the order of the statement's `numbered` parameters. NULL stays None."""
     values = list(map(params.__getitem__, numbered(sql)[1]))
-    return list(map(call, map(_encoders(encoding).__getitem__, map(type, values)), values))
+    return list(map(call, map(_encoders(encoding).__getitem__, map(type, values)), values, strict=True))
 
 
 def sized(values: list[bytes]) -> bytes:
     """Each value after its length."""
-    return b"".join(map(bytes.__add__, map(INT32, map(len, values)), values))
+    return b"".join(map(bytes.__add__, map(INT32, map(len, values)), values, strict=True))

@@ -7,10 +7,9 @@ connection wait for it, and asyncpg, which has one timeout for them all, never r
 import re
 from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-T = TypeVar("T")
-H = TypeVar("H")
+lazy import asyncpg
 
 _URL = re.compile(r"([^/]*//(?:[^/?]*@)?)([^/?]*)(.*)", re.DOTALL)
 _TIMEOUT = re.compile(r"(?<=[?&])connect_timeout=(\d+)(?:&|$)")
@@ -18,11 +17,11 @@ _ONLY_HOST_TIMEOUT_S = 4
 _EACH_HOST_TIMEOUT_S = 2
 
 
-class Rotation(Generic[H]):
+class Rotation[H]:
     def __init__(self, hosts: Iterable[H]) -> None:
         self.hosts = list(hosts)
 
-    async def connect(self, to_one: Callable[[H], Awaitable[T]], *errors: type[Exception]) -> T:
+    async def connect[T](self, to_one: Callable[[H], Awaitable[T]], *errors: type[Exception]) -> T:
         """Tries each host in turn. One that fails with any of `errors` is tried last from then on."""
         untried = self.hosts.copy()
         # Cancellation counts, because the caller's deadline may be shorter than the host's.
@@ -61,8 +60,6 @@ class AsyncpgConnector:
         self._rotation = Rotation(self._given)
 
     async def __call__(self, dsn: str | None = None, **options: Any) -> Any:
-        import asyncpg
-
         given = _each_host(dsn, options.get("host"), options.get("port"))
         if len(given) < 2:
             return await asyncpg.connect(dsn, **options)

@@ -1,12 +1,9 @@
 """Connections that Onceward holds and is not using. The gate bounds how many there can be."""
 
 import os
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
 
 
-class Idle(Generic[T]):
+class Idle[T]:
     def __init__(self) -> None:
         self._by_process: dict[int, list[T]] = {}
 

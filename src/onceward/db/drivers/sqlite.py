@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import aiosqlite
 
@@ -16,8 +16,6 @@ from onceward.core.ports import Driver, Link, Mode, Params, Rows
 from onceward.db.drivers.idle import Idle
 from onceward.db.drivers.sqlite_watchdog import Watchdog
 from onceward.db.sqlite import Sqlite
-
-T = TypeVar("T")
 
 # SQLite's own wait backs off to 100 ms, in which a busy process would always take the lock first.
 _BUSY_WAIT_S = 0.008
@@ -86,14 +84,14 @@ def _open(path: str, read_only: bool, as_found: bool) -> _Connection:
 class SqliteLink(Link):
     """Stays with its connection, in the driver's idle list between uses."""
 
-    def __init__(self, raw: _Connection, idle: Idle["SqliteLink"], watchdog: Watchdog) -> None:
+    def __init__(self, raw: _Connection, idle: Idle[SqliteLink], watchdog: Watchdog) -> None:
         self.connection: Any = raw
         self._raw, self._idle, self._watchdog = raw, idle, watchdog
         self._evicted = False
         self._watched: object | None = None  # stands for the open transaction
         self._lock = threading.Lock()
 
-    async def _call(self, function: Callable[..., T], *args: Any) -> T:
+    async def _call[T](self, function: Callable[..., T], *args: Any) -> T:
         return function(*args)
 
     async def begin(self, mode: Mode) -> None:
@@ -185,7 +183,7 @@ class SqliteLink(Link):
 
 
 class _AiosqliteLink(SqliteLink):
-    async def _call(self, function: Callable[..., T], *args: Any) -> T:
+    async def _call[T](self, function: Callable[..., T], *args: Any) -> T:
         result: T = await self.connection._execute(function, *args)
         return result
 

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar, Unpack, cast, overload
+from typing import Any, ClassVar, Unpack, cast, overload
 
 from asgiref.sync import async_to_sync, iscoroutinefunction, sync_to_async
 from django.http import HttpRequest
@@ -14,8 +14,7 @@ from onceward.web.django.calls import Call
 from onceward.web.django.config import UNSAFE_METHODS, ViewOptions
 from onceward.web.django.protection import MARK, Protection, protection_of
 from onceward.web.django.views import PlainView
-
-F = TypeVar("F", bound=Callable[..., Any])
+lazy from onceward.web.django.drf import RestView, extend_initial
 
 _CLASS_METHODS = frozenset({"POST", "PATCH"})
 _CLASS_MARK = "_onceward_class_protection"
@@ -24,9 +23,9 @@ _HOOKS = frozenset({"form_valid", "form_invalid", "perform_create", "perform_upd
 
 
 @overload
-def idempotent(view: F, /) -> F: ...
+def idempotent[F: Callable[..., Any]](view: F, /) -> F: ...
 @overload
-def idempotent(**options: Unpack[ViewOptions]) -> Callable[[F], F]: ...
+def idempotent[F: Callable[..., Any]](**options: Unpack[ViewOptions]) -> Callable[[F], F]: ...
 def idempotent(view: Any = None, /, **options: Unpack[ViewOptions]) -> Any:
     """Protect a function view, a handler method or a view class. Put it below any authentication."""
 
@@ -120,8 +119,6 @@ def check_authentication_is_outside(handler: Any) -> None:
 def _prepare_rest_framework() -> None:
     # A module with a DRF view has imported this before it decorates the view.
     if hasattr(sys.modules.get("rest_framework.views"), "APIView"):
-        from onceward.web.django.drf import extend_initial
-
         extend_initial()
 
 
@@ -164,6 +161,4 @@ def _view_to_protect(protection: Protection, handler: Any, args: Any, kwargs: An
         method = getattr(handler, "func", handler)  # method_decorator binds a partial
         bound = getattr(method, "__self__", None)
         return PlainView(request, args[0] if args and isinstance(args[0], View) else bound)
-    from onceward.web.django.drf import RestView
-
     return RestView(request)

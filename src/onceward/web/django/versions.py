@@ -1,15 +1,13 @@
 """Preconditions over a model's integer version field. Every writer of a row must raise its version."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from django.db.models import AutoField, F, Model, QuerySet
 from django.shortcuts import get_object_or_404
 
 from onceward.core.errors import SetupError
 from onceward.web.django.config import get_onceward, scope_function, setting
-
-M = TypeVar("M", bound=Model)
 
 
 def make_token(request: Any, rows: Iterable[Model], *, purpose: str, field: str = "version") -> str:
@@ -18,8 +16,8 @@ def make_token(request: Any, rows: Iterable[Model], *, purpose: str, field: str 
     return get_onceward().preconditions().token(versions, scope=_scope(request), purpose=purpose)
 
 
-def check_token(
-    request: Any, token: str | None, rows: "QuerySet[M]", *, purpose: str, field: str = "version"
+def check_token[M: Model](
+    request: Any, token: str | None, rows: QuerySet[M], *, purpose: str, field: str = "version"
 ) -> list[M]:
     """Lock `rows`, check that `token` was made for them as they are, and raise their versions."""
     preconditions = get_onceward().preconditions()
@@ -36,7 +34,9 @@ def make_etag(request: Any, row: Model, *, field: str = "version") -> str:
     return get_onceward().preconditions().etag(_name(row, field), getattr(row, field), scope=_scope(request))
 
 
-def check_etag(request: Any, rows: "QuerySet[M]", *, field: str = "version", required: bool = True) -> M:
+def check_etag[M: Model](
+    request: Any, rows: QuerySet[M], *, field: str = "version", required: bool = True
+) -> M:
     """Lock the one row in `rows`, check the request's If-Match against it, and raise its version."""
     preconditions = get_onceward().preconditions()
     row = get_object_or_404(_locking(rows))
@@ -52,7 +52,7 @@ def _scope(request: Any) -> str:
     return scope_function(setting().get("scope"))(request)
 
 
-def _locking(rows: "QuerySet[M]") -> "QuerySet[M]":
+def _locking[M: Model](rows: QuerySet[M]) -> QuerySet[M]:
     # One order for every request, so that none deadlocks.
     return rows.select_for_update().order_by("pk")
 
@@ -76,7 +76,7 @@ def _versions(rows: Iterable[Model], field: str) -> dict[str, Any]:
     return {_name(row, field): getattr(row, field) for row in rows}
 
 
-def _raise_versions(rows: list[M], field: str) -> None:
+def _raise_versions[M: Model](rows: list[M], field: str) -> None:
     manager = type(rows[0])._base_manager.db_manager(rows[0]._state.db)
     manager.filter(pk__in=[row.pk for row in rows]).update(**{field: F(field) + 1})
     for row in rows:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from annotationlib import Format
 from collections.abc import Awaitable
 from inspect import Parameter
 from typing import Annotated, Any, Protocol
@@ -57,7 +58,9 @@ def protect_endpoint(protection: Protection, dependency: Handler) -> Handler:
         map(inspect.iscoroutinefunction, (handler, inspect.unwrap(handler), type(handler).__call__))
     )
     endpoint = functools.wraps(handler)(endpoint_async if is_async else endpoint_sync)
-    vars(endpoint)["__signature__"] = _with_dependency(inspect.signature(handler), dependency)
+    # As FastAPI does, it allows annotations whose names exist only for type checkers.
+    signature = inspect.signature(handler, annotation_format=Format.FORWARDREF)
+    vars(endpoint)["__signature__"] = _with_dependency(signature, dependency)
     return endpoint
 
 

@@ -45,7 +45,7 @@ class ProtectedRoute:
         protection = self._protection
         try:
             mount = scope["app"]._onceward_mounts[protection.decorator]
-        except (AttributeError, KeyError):
+        except AttributeError, KeyError:
             raise protection.out_of_reach() from None
         guarded = mount.require_binding().guarded(protection)
         return _Call(

@@ -1,9 +1,6 @@
 """What differs between the drivers that lie under Django's connections."""
 
 from abc import ABC, abstractmethod
-from functools import cache
-from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 from onceward.core.ports import BASE_SAVEPOINT, Mode, Params, Rows
@@ -11,6 +8,7 @@ from onceward.core.runner import run_sync
 from onceward.db.drivers.pooler import IS_DIRECT
 from onceward.db.postgres import begin_statement, check_replicated, check_replicated_by_text
 from onceward.db.statements import pyformat
+lazy from onceward.db.drivers import psycopg_pipeline as pipeline
 
 _IDLE, _IN_ERROR = 0, 3  # libpq's transaction statuses
 
@@ -123,23 +121,17 @@ class _Psycopg2(Vendor):
         return bool(self._raw.closed)
 
 
-@cache
-def _psycopg_pipeline() -> ModuleType:
-    """Only a project that has psycopg can import it."""
-    return import_module("onceward.db.drivers.psycopg_pipeline")
-
-
 class Psycopg(_Psycopg2):
     _record: tuple[str, Params] | None = None  # to go with the commit
 
     def __init__(self, wrapper: Any) -> None:
         super().__init__(wrapper)
-        self._pipeline: Any = None
+        self._pipelined = False
         self.pipelines = wrapper.Database.capabilities.has_pipeline()
 
     def begin_and_hold(self, mode: Mode, sql: str, params: Params) -> bool:
         raw = self._raw
-        self._pipeline = pipeline = _psycopg_pipeline()
+        self._pipelined = True
         if not pipeline.is_ready(raw):
             # Django turns prepared statements off in case of a pooler. Where there is none, these few are.
             direct = raw.execute(IS_DIRECT.format(raw.pgconn.backend_pid), prepare=False).rowcount
@@ -150,7 +142,7 @@ class Psycopg(_Psycopg2):
         return not run_sync(pipeline.run(raw, statements))[1].ntuples
 
     def defer(self, sql: str, params: Params) -> bool:
-        if self._pipeline:
+        if self._pipelined:
             self._record = sql, params
         return self._record is not None
 
@@ -173,7 +165,7 @@ class Psycopg(_Psycopg2):
         self._raw.add_notice_handler(listen)
         try:
             if record:
-                run_sync(self._pipeline.run(self._raw, [record, ("COMMIT", {})]))
+                run_sync(pipeline.run(self._raw, [record, ("COMMIT", {})]))
             else:
                 self._raw.commit()
         finally:

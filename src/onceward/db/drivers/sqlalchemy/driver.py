@@ -98,10 +98,6 @@ def _prepare_for_clusters(engine: Engine) -> None:
 
     def adapt(dbapi: Any, record: Any) -> None:
         dbapi.run_async(adapt_asyncpg)
-        if not dbapi.driver_connection._stmt_cache_enabled:
-            # Before 0.31, asyncpg makes up a name for None even with its cache off.
-            name = dbapi._prepared_statement_name_func
-            dbapi._prepared_statement_name_func = lambda: name() or ""
 
     event.listen(engine, "do_connect", choose_host)
     event.listen(engine, "connect", adapt, insert=True)
@@ -180,7 +176,7 @@ def _places(source: pool.Pool, settings: Settings) -> int:
 def mysql_driver(rest_of_url: str, package: str, settings: Settings, *, asynchronous: bool) -> Driver:
     try:
         url = make_url(f"mysql+{package}://{rest_of_url}")
-    except (exc.ArgumentError, ValueError):
+    except exc.ArgumentError, ValueError:
         raise malformed_url("mysql") from None
     url = url.update_query_dict({"charset": "utf8mb4", "connect_timeout": "3", **url.query})
     options: dict[str, Any] = {"pool_size": settings.pool_size, "max_overflow": 1, "pool_recycle": 3600}

@@ -84,7 +84,7 @@ class Lease:
         self.party.changed = True
         return self.checkout.raw
 
-    def cursor(self, *args: Any, **options: Any) -> "Cursor":
+    def cursor(self, *args: Any, **options: Any) -> Cursor:
         return Cursor(self, args, options, None)
 
     def run(self, kind: Kind, sql: str, statement: Callable[[], Any] = tuple) -> None:

@@ -4,7 +4,7 @@ import re
 import sqlite3
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from sqlalchemy.util import greenlet_spawn
 
@@ -13,8 +13,8 @@ from onceward.db.drivers.sqlite import SqliteLink
 from onceward.db.drivers.sqlite_watchdog import Watchdog
 from onceward.db.postgres import check_replicated_by_text, inline
 from onceward.db.statements import numbered, pyformat
-
-T = TypeVar("T")
+lazy from onceward.db.drivers.psycopg import PsycopgLink
+lazy from onceward.db.drivers.sqlalchemy.asyncpg import EngineAsyncpgLink
 
 _PYFORMAT = re.compile(r"%\((\w+)\)s")
 _SQLITE_BUSY_WAIT_MS = 8  # SQLite's own wait backs off so far that a busy process always gets in first
@@ -44,7 +44,7 @@ class Checkout:
             return bool(self.dbapi.isolation_level == "autocommit")
         return bool(raw.autocommit if dialect.name == "postgresql" else raw.get_autocommit())
 
-    def watched(self, statement: Callable[[], T]) -> T:
+    def watched[T](self, statement: Callable[[], T]) -> T:
         """Run one of the application's statements, where SQLite's watchdog can see it."""
         self.running = True
         try:
@@ -52,7 +52,7 @@ class Checkout:
         finally:
             self.running, self.active_at_s = False, time.monotonic()
 
-    async def call(self, function: Callable[..., T], *args: Any) -> T:
+    async def call[T](self, function: Callable[..., T], *args: Any) -> T:
         return await greenlet_spawn(function, *args) if self.dialect.is_async else function(*args)
 
     async def release(self) -> None:
@@ -74,17 +74,14 @@ class Checkout:
 
 
 def psycopg_link(checkout: Checkout) -> Link:
-    from onceward.db.drivers.psycopg import PsycopgLink
-
-    def give_back(raw: Any) -> "Awaitable[None]":
+    def give_back(raw: Any) -> Awaitable[None]:
         return checkout.discard(broken=raw.broken) if raw.closed else checkout.release()
 
     return PsycopgLink(checkout.raw, give_back)
 
 
 def asyncpg_link(checkout: Checkout) -> Link:
-    from onceward.db.drivers.sqlalchemy.asyncpg import EngineAsyncpgLink
-
+    """A function, so that naming it imports no driver."""
     return EngineAsyncpgLink(checkout)
 
 
@@ -236,7 +233,7 @@ class EngineSqliteLink(SqliteLink):
             raw.autocommit = True
             checkout.restore = lambda: setattr(raw, "autocommit", False)
 
-    async def _call(self, function: Callable[..., T], *args: Any) -> T:
+    async def _call[T](self, function: Callable[..., T], *args: Any) -> T:
         if not self._checkout.dialect.is_async:
             return function(*args)
         result: T = await self._checkout.raw._execute(function, *args)

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any
 from weakref import ref
 
 from msgspec import field
@@ -27,8 +27,6 @@ from onceward.db.drivers.sqlalchemy.sessions import bind_with_unsent_changes, ti
 from onceward.db.drivers.sqlalchemy.sharing import POLL_S, Sharing, over, swallowed_error, uncommitted
 from onceward.db.drivers.sqlalchemy.statements import Kind, kind_of
 from onceward.db.drivers.sqlalchemy.turns import TaskTurns, ThreadTurns
-
-T = TypeVar("T")
 
 _BLOCK_CONTROL = re.compile(r"(SAVEPOINT|RELEASE SAVEPOINT|ROLLBACK TO SAVEPOINT) (onceward_\d+)")
 _MYSQL_MARK = "onceward_claimed"
@@ -137,7 +135,7 @@ class EngineLink(Link):
         connection.begin()
         return connection if isinstance(engine, Engine) else AsyncConnection(engine, connection)
 
-    async def _own(self, step: Callable[..., Awaitable[T]], sql: str, params: Any) -> T:
+    async def _own[T](self, step: Callable[..., Awaitable[T]], sql: str, params: Any) -> T:
         sharing = self.sharing
         if sharing is None or sharing.over or sharing.concluded:
             self._spare = _MYSQL_MARK if sql == _MARK_MYSQL else None
