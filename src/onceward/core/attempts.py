@@ -129,7 +129,8 @@ class Attempts(Transient):
         else:
             found = await transaction.claim(_expecting_record(mode) if expects_record else mode, claims)
         if link:
-            link.start(transaction)
+            if link.start:
+                link.start(transaction)
             link.deadline_s = math.inf
         if self._trace:
             self._trace.claimed(claims, found)

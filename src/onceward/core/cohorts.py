@@ -5,9 +5,11 @@ again. The wait is counted in turns of the event loop, which take no time unless
 """
 
 import asyncio
+import time
 from functools import lru_cache
 
-_TURNS = 3  # half of those that a short transaction takes
+_TURNS = 6  # as many as a short transaction takes
+_LONGEST_S = 0.01  # where other work makes the turns long, empty places cost more than a group saves
 
 
 class Cohorts:
@@ -20,13 +22,13 @@ class Cohorts:
     def add(self, woken: asyncio.Future[None]) -> asyncio.Future[None]:
         """Members wake in the order in which they were added."""
         if not self._members:
-            self._loop.call_soon(self._count_down, _TURNS)
+            self._loop.call_soon(self._count_down, _TURNS, time.monotonic() + _LONGEST_S)
         self._members.append(woken)
         return woken
 
-    def _count_down(self, turns: int) -> None:
-        if turns > 1:
-            self._loop.call_soon(self._count_down, turns - 1)
+    def _count_down(self, turns: int, until_s: float) -> None:
+        if turns > 1 and time.monotonic() < until_s:
+            self._loop.call_soon(self._count_down, turns - 1, until_s)
             return
         members, self._members = self._members, []
         for woken in members:

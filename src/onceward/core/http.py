@@ -200,7 +200,12 @@ class Exchange(Transient):
         # The adapter may call this from inside the handler's context.
         inside = CURRENT.set(transaction.enclosing if transaction else CURRENT.get())
         try:
-            if 400 <= answer.status < 500 and transaction and not transaction.fault:
+            if (
+                400 <= answer.status < 500
+                and transaction
+                and not transaction.fault
+                and transaction.link.conclude
+            ):
                 await self._runner.io(transaction.link.conclude(refused=True))
             recorded = await self._is_recorded(answer, transaction, handled)
             most_bytes = self._route.max_result_bytes

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
 
@@ -64,6 +64,20 @@ class Link(ABC):
     savepoints = 0  # how many others were named
     resets: tuple[str, ...] = ()  # statements that undo what the dialect did to the session
 
+    # Methods that few links have. The others' are None, since even an empty call costs every request.
+    # The claim is made, and the application may now use this transaction.
+    start: Callable[[Any], None] | None = None
+    # In place of `connection`, for work or a block that is about to begin.
+    lend: Callable[[], Awaitable[Any]] | None = None
+    # The work is over: settle what its sessions left open, or raise. `refused=True` says it gave a 4xx.
+    conclude: Callable[..., Coroutine[Any, Any, None]] | None = None
+    # After the answer's background tasks: an operation that ends what they left open, if anything.
+    leftovers: Callable[[], Coroutine[Any, Any, None] | None] | None = None
+    # A count that rises with each row written.
+    changes: Callable[[], int] | None = None
+    # Where a transaction keeps its on-commit hooks. A framework may keep them with its own.
+    new_hooks: Callable[[], list[Callable[[], object]]] = list
+
     @abstractmethod
     async def begin(self, mode: Mode) -> None: ...
 
@@ -99,18 +113,8 @@ class Link(ABC):
         """If `commit_is_next`, a link may send this with the commit, which then raises its errors."""
         await self.execute(sql, params)
 
-    def start(self, transaction: Any) -> None:  # noqa: B027
-        """The claim is made, and the application may now use `transaction`."""
-
-    async def lend(self) -> Any:
-        """The connection for work or a block that is about to begin."""
-        return self.connection
-
     async def before_event(self) -> None:  # noqa: B027
         """The next write is an event, which must roll back with the session that it was meant for."""
-
-    async def conclude(self, *, refused: bool = False) -> None:  # noqa: B027
-        """The work is over: settle what its sessions left open, or raise. `refused` says it gave a 4xx."""
 
     @abstractmethod
     async def commit(self) -> None:
@@ -133,26 +137,14 @@ class Link(ABC):
     async def discard(self) -> None:
         """Close the connection at once, whatever its state, and free its place in the pool."""
 
-    @abstractmethod
-    def in_transaction(self) -> bool: ...
+    def in_transaction(self) -> bool:
+        raise NotImplementedError
 
     def broken(self) -> bool:
         return False
 
-    def leftovers(self) -> Coroutine[Any, Any, None] | None:
-        """After the answer's background tasks: an operation that ends what they left open, if anything."""
-        return None
-
-    def new_hooks(self) -> list[Callable[[], object]]:
-        """Where a transaction keeps its on-commit hooks. A framework may keep them with its own."""
-        return []
-
     def fileno(self) -> int | None:
         """The connection's socket, for the watchdog's thread. It may raise once that is closed."""
-        return None
-
-    def changes(self) -> int | None:
-        """A count that rises with each row written, where the driver keeps one."""
         return None
 
 
@@ -160,6 +152,8 @@ class Dialect(ABC):
     name: ClassVar[str]
     sees_writes = False  # `wrote` asks the server, and does not just assume so
     ping: ClassVar[bytes] = b""  # a message that the server answers before authentication
+    # Whether the server has ended the claiming transaction unasked, if it can. Call once, before the commit.
+    ended: Callable[[Link], Awaitable[bool]] | None = None
 
     @abstractmethod
     def queries(self, topic: str) -> Mapping[str, str]:
@@ -194,10 +188,6 @@ class Dialect(ABC):
 
     async def seed(self, link: Link) -> None:  # noqa: B027
         """After the migrations, add what their SQL could not make."""
-
-    async def ended(self, link: Link) -> bool:
-        """Whether the server has ended the claiming transaction unasked. Call it once, before the commit."""
-        return False
 
     async def finish_migration(self, link: Link) -> None:  # noqa: B027
         """Let other migrators in, where the end of the transaction does not."""

@@ -201,11 +201,11 @@ def answer_from(counts: Counter[str], claim: Claim, record: Record) -> bytes:
 
 async def call_inside(attempts: Attempts, work: Work) -> Any:
     """Await `work(connection)` in the open transaction."""
-    transaction = attempts.transaction
+    transaction, link = attempts.transaction, attempts.transaction.link
     transaction.touch()
     outside = CURRENT.set(transaction)
     try:
-        return await work(await transaction.link.lend())
+        return await work(await link.lend() if link.lend else link.connection)
     finally:
         CURRENT.reset(outside)
 

@@ -86,9 +86,7 @@ class Runner(ABC):
 
     # Raises TimeoutError after so many seconds, where the driver can be interrupted.
     limit: Limit = _Unlimited
-
-    @abstractmethod
-    def signal(self) -> Signal: ...
+    signal: Callable[[], Signal]
 
     @abstractmethod
     async def sleep(self, seconds: float) -> None: ...
@@ -129,8 +127,7 @@ class _ThreadSignal:
 
 
 class SyncRunner(Runner):
-    def signal(self) -> Signal:
-        return _ThreadSignal()
+    signal: Callable[[], Signal] = _ThreadSignal
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -174,12 +171,10 @@ class _LoopSignal(Transient):
 
 class AsyncRunner(Runner):
     limit: Limit = Timeout
+    signal: Callable[[], Signal] = _LoopSignal
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()  # the loop holds tasks only weakly
-
-    def signal(self) -> Signal:
-        return _LoopSignal()
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)

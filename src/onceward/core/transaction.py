@@ -154,9 +154,9 @@ class Transaction(Transient, weakref=True):
         if link.broken():
             raise ConnectionError("The transaction's connection is gone.")
         link.commit_is_next = outermost = self.outermost
-        if outermost:
+        if outermost and link.conclude:
             await link.conclude()
-        if not link.in_transaction() or (outermost and await dialect.ended(link)):
+        if not link.in_transaction() or (outermost and dialect.ended and await dialect.ended(link)):
             raise ended_early()
         unreleased, self._unreleased = self._unreleased, None
         try:
@@ -223,14 +223,14 @@ class Block(Transient, weakref=True):
             )
         transaction.blocks.append(self)
         self._kept_before, self._hooks_before = transaction.kept, len(transaction.hooks)
-        self._changes_before = link.changes()
+        self._changes_before = link.changes() if link.changes else None
         try:
             self._savepoint = await transaction.savepoint()
         except BaseException:
             transaction.blocks.remove(self)
             raise
         _INNERMOST_BLOCK.set(self)
-        return await link.lend()
+        return await link.lend() if link.lend else link.connection
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         transaction = self._transaction
@@ -241,10 +241,8 @@ class Block(Transient, weakref=True):
         if error is not None:
             transaction.note(error)
             return await self._undo_or_spoil()
-        changes_before = self._changes_before
-        if not transaction.blocks and (
-            changes_before is None or transaction.link.changes() != changes_before
-        ):
+        changes = transaction.link.changes
+        if not transaction.blocks and (changes is None or changes() != self._changes_before):
             transaction.kept = True
         if self._savepoint != BASE_SAVEPOINT:
             return await self._release()

@@ -30,9 +30,11 @@ class AnyPostgres(Postgres):
         if isinstance(self._chosen, IndexClaim) or foreign or citus or (migrated and not has_function):
             self._chosen = IndexClaim(Engine(locks_tables=not foreign, skips_locked_rows=not citus))
         self._described, self.sees_writes = migrated, not foreign
+        if migrated:  # the choice is final, so requests need not pass through here
+            vars(self).update(claim=self._chosen.claim, record=self._chosen.record)
 
     def claim(self, link: Link, mode: Mode | None, claims: Sequence[Claim]) -> Operation[list[Record | None]]:
-        if mode is None or self._described:
+        if mode is None:
             return self._chosen.claim(link, mode, claims)
         return self._claim_and_describe(link, mode, claims)
 

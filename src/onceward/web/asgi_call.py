@@ -107,7 +107,7 @@ class ProtectedCall(Transient):
                 finally:
                     CURRENT.reset(outside)
                     link = exchange.transaction.link if exchange.transaction else None
-                    if self.answered and link and (leftovers := link.leftovers()):
+                    if self.answered and link and link.leftovers and (leftovers := link.leftovers()):
                         await self._store.loop_runner.io(leftovers)
                 if self.answered or await self._end_pass(error):
                     return

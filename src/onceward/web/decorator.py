@@ -5,6 +5,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Unpack, cast, overload
 
 from onceward.core.errors import OncewardError, SetupError
@@ -62,14 +63,11 @@ class Binding:
     def __init__(self, store: Store, runner: Runner) -> None:
         self.store, self._runner, self._lobby = store, runner, lobby_for(store)
         self._callers = Callers()
-        self._guarded: dict[Protection, Guarded] = {}
+        self.guarded = cache(self._guard)
 
-    def guarded(self, protection: Protection) -> Guarded:
-        if (guarded := self._guarded.get(protection)) is None:
-            route = Route.of(self.store.settings, protection.effects, **protection.options)
-            guarded = Guarded(self.store, self._runner, route, self._lobby, self._callers)
-            self._guarded[protection] = guarded
-        return guarded
+    def _guard(self, protection: Protection) -> Guarded:
+        route = Route.of(self.store.settings, protection.effects, **protection.options)
+        return Guarded(self.store, self._runner, route, self._lobby, self._callers)
 
 
 class Decorator(ABC):

@@ -12,7 +12,7 @@ from onceward.core.errors import SetupError
 from onceward.core.ports import Dialect, Driver, Link, Mode, Params, Rows, Statement
 from onceward.core.transaction import Block, Transaction, current
 from onceward.core.transient import Transient
-from onceward.db.drivers.asyncpg_pipeline import PIPELINES, Pipeline, usable
+from onceward.db.drivers.asyncpg_pipeline import COMMIT, PIPELINES, Pipeline, usable
 from onceward.db.drivers.errors import cannot_connect, malformed_url
 from onceward.db.drivers.hosts import AsyncpgConnector, Hosts
 from onceward.db.drivers.pooler import adapt_asyncpg
@@ -107,7 +107,7 @@ class AsyncpgLink(Link):
         pipeline.notice_sources.clear()
         raw._log_listeners.add(pipeline.listener)  # add_log_listener() spends longer inspecting its argument
         try:
-            await (pipeline.commit_after(raw, *record) if record else raw.execute("COMMIT"))
+            await (pipeline.send(raw, *record, "", (), COMMIT) if record else raw.execute("COMMIT"))
         finally:
             raw._log_listeners.discard(pipeline.listener)
         if pipeline.notice_sources:
@@ -133,7 +133,7 @@ class AsyncpgLink(Link):
         return None if self.broken() else int(self._raw._transport.get_extra_info("socket").fileno())
 
     def in_transaction(self) -> bool:
-        return bool(self._raw.is_in_transaction())
+        return bool(self._raw._protocol.is_in_transaction())
 
     def broken(self) -> bool:
         return bool(self._raw.is_closed())

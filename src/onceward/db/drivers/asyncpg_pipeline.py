@@ -9,7 +9,7 @@ None of them may return rows.
 import hashlib
 import socket
 import struct
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -47,7 +47,7 @@ def _bind_and_execute(start: bytes, values: bytes = b"") -> bytes:
 
 _command = lru_cache(32)(_bind_and_execute)
 _PREPARE_COMMIT, _BIND_COMMIT = _prepare_and_bind("COMMIT")
-_COMMIT = _bind_and_execute(_BIND_COMMIT)
+COMMIT = _bind_and_execute(_BIND_COMMIT)
 
 
 class _Borrowed(socket.socket):
@@ -80,9 +80,6 @@ class Pipeline:
         sources: list[str | None] = []
         self.notice_sources = sources
         self.listener = _Callback(lambda _, notice: sources.append(notice.server_source_function), False)
-
-    def commit_after(self, connection: Any, sql: str, params: Params) -> Awaitable[Any]:
-        return self.send(connection, sql, params, "", (), _COMMIT)
 
     async def send(
         self, connection: Any, sql: str, params: Params, query: str, args: Sequence[Any], between: bytes = b""

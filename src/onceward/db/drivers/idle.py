@@ -1,22 +1,19 @@
 """Connections that Onceward holds and is not using. The gate bounds how many there can be."""
 
 import os
+from collections import defaultdict
 
 
 class Idle[T]:
     def __init__(self) -> None:
-        self._by_process: dict[int, list[T]] = {}
-
-    @property
-    def _connections(self) -> list[T]:
         # After a fork, the parent's must be neither used nor closed.
-        return self._by_process.setdefault(os.getpid(), [])
+        self._by_process: dict[int, list[T]] = defaultdict(list)
 
     def take(self) -> T | None:
         try:
-            return self._connections.pop()
+            return self._by_process[os.getpid()].pop()
         except IndexError:
             return None
 
     def put(self, connection: T) -> None:
-        self._connections.append(connection)
+        self._by_process[os.getpid()].append(connection)

@@ -45,7 +45,7 @@ class PsycopgLink(Link):
     def __init__(self, connection: Any, give_back: Callable[[Any], Awaitable[None] | None]) -> None:
         self.connection = connection
         self._give_back = give_back
-        self._autocommit = connection.autocommit
+        self._autocommit = connection._autocommit
         self._is_async = isinstance(connection, psycopg.AsyncConnection)
         # As inside `conn.transaction()`, psycopg now refuses the application's commit() and rollback().
         connection._num_transactions = 1
@@ -140,7 +140,8 @@ class PsycopgLink(Link):
             await (self._together(record, ("COMMIT", {})) if record else self.execute("COMMIT"))
         finally:
             self.connection.remove_notice_handler(listen)
-        check_replicated(sources)
+        if sources:
+            check_replicated(sources)
 
     async def rollback(self) -> None:
         # Through a cursor, it would make psycopg drop every prepared statement.

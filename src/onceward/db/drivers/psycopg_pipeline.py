@@ -80,9 +80,11 @@ def _converse(raw: Any, statements: Sequence[Statement]) -> Generator[Any, Any, 
             expected.append((sql, name))
         expected.append(None)
     libpq.pipeline_sync()
-    yield from generators.send(libpq)
-
-    # Not psycopg's fetch_many, which gives up the GIL four times for each result.
+    # psycopg's `send` and `is_busy` give up the GIL, and its `fetch_many` does four times for each result.
+    if libpq.flush():
+        yield from generators.send(libpq)
+    if (yield _READABLE):  # the sync's result, at least, is still to come
+        libpq.consume_input()
     results = []
     for prepared in (*expected, None):  # the last is the sync's
         while libpq.is_busy():

@@ -58,8 +58,9 @@ class Pass(Transient):
         for chunk in self.output:
             if chunk and "content-length" not in map(str.lower, dict(self.headers or ())):
                 raise stream_refused()
+            if body:  # a whole answer is checked as it is recorded
+                self.exchange.check_answer_size(len(body) + len(chunk))
             body += chunk
-            self.exchange.check_answer_size(len(body))
         return Answer(int(self.status_line[:3]), self.headers or [], bytes(body))
 
     def cancel_follow_up(self) -> None:
@@ -153,7 +154,8 @@ class ProtectedViews:
         body = _read_body(environ, guarded.route)
         line = line_for(*map(environ.get, _CREDENTIALS))
         exchange = LateExchange(guarded, _claim(environ, path, guarded.route, body), line)
-        _end_outer_session(self._app)
+        if has_app_context():
+            _end_outer_session(self._app)
         pristine = dict(environ)
         try:
             while (replayed := run_sync(exchange.replay())) is None:
@@ -214,7 +216,7 @@ class ProtectedViews:
 
 def _end_outer_session(app: Flask) -> None:
     """A test that keeps an application context open shares its `db.session`, which may hold a connection."""
-    if has_app_context() and current_app == app and (db := app.extensions.get("sqlalchemy")):
+    if current_app == app and (db := app.extensions.get("sqlalchemy")):
         db.session.commit()
 
 

@@ -8,16 +8,18 @@ from functools import cached_property
 from typing import Any
 from weakref import WeakSet
 
+from msgspec import field
 from sqlalchemy import Connection
 from sqlalchemy.orm import Session
+
+from onceward.core.transient import Transient
 
 log = logging.getLogger("onceward")
 
 
-class Reopened:
-    def __init__(self, closed: list[Session]) -> None:
-        self._closed = closed
-        self._began: dict[Session, Any] = {}
+class Reopened(Transient, dict=True):
+    _closed: list[Session]
+    _began: dict[Session, Any] = field(default_factory=dict)
 
     @cached_property
     def written(self) -> WeakSet[Connection]:

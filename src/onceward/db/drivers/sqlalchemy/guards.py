@@ -100,7 +100,8 @@ def _reopened() -> Reopened | None:
 
 
 def _leased(connection: Any) -> bool:
-    return isinstance(connection, Lease) or (isinstance(connection, Roaming) and connection.leased)
+    """False if a commit would be a real one."""
+    return isinstance(connection._held if isinstance(connection, Roaming) else connection, Lease)
 
 
 def _before_statement(cursor: Any, sql: str, *rest: Any) -> None:

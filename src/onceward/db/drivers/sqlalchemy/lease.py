@@ -4,11 +4,15 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from operator import attrgetter
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
+
+from msgspec import field
+from msgspec.structs import force_setattr
 
 from onceward.core.errors import SetupError
 from onceward.core.ports import Fault
 from onceward.core.transaction import Phase, ended_early
+from onceward.core.transient import Transient
 from onceward.db.drivers.sqlalchemy.journal import Party
 from onceward.db.drivers.sqlalchemy.links import Checkout
 from onceward.db.drivers.sqlalchemy.sharing import Over, Sharing
@@ -27,18 +31,18 @@ _CURSOR_WRITES = {"callproc", "copy", "copy_expert", "copy_from"}
 _UNOPENED = SimpleNamespace(description=None, rowcount=-1, close=tuple)
 
 
-class Lease:
+class Lease(Transient, dict=True, weakref=True):
     """Takes the place of both the pool's proxy and the DBAPI connection."""
 
-    is_detached = False
+    is_detached: ClassVar[bool] = False
 
-    def __init__(self, sharing: Sharing, checkout: Checkout) -> None:
-        self.sharing, self.checkout = sharing, checkout
-        self.party = Party()
-        self.is_valid = True
-        self.autocommit = False  # named as the drivers do, since SQLAlchemy and listeners read and set it
-        self._begun = False  # by a BEGIN in SQL, which suspends autocommit
-        self.borrowed = False  # it stands in for a test's connection, whose savepoints are older than it
+    sharing: Sharing
+    checkout: Checkout
+    party: Party = field(default_factory=Party)
+    is_valid: bool = True
+    autocommit: bool = False  # named as the drivers do, since SQLAlchemy and listeners read and set it
+    borrowed: bool = False  # it stands in for a test's connection, whose savepoints are older than it
+    _begun: bool = False  # by a BEGIN in SQL, which suspends autocommit
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("execute"):  # shortcuts that would go round the cursor
@@ -195,22 +199,20 @@ class Lease:
         raise SetupError("A connection cannot be detached inside protected work.")
 
 
-class Cursor:
+class Cursor(Transient, weakref=True):
     """Makes the real cursor only for a statement that is sent."""
 
     _lease: Lease
     _args: tuple[Any, ...]
     _options: dict[str, Any]
-    _real: Any
     _roaming: Any  # gives another connection once the protected transaction has ended
+    _real: Any = _UNOPENED
 
-    description: Any = property(attrgetter("_real.description"))
-    rowcount: Any = property(attrgetter("_real.rowcount"))
-    fetchall: Any = property(attrgetter("_real.fetchall"))
-    close: Any = property(attrgetter("_real.close"))
-
-    def __init__(self, lease: Lease, args: tuple[Any, ...], options: dict[str, Any], roaming: Any) -> None:
-        vars(self).update(_lease=lease, _args=args, _options=options, _roaming=roaming, _real=_UNOPENED)
+    description = property(attrgetter("_real.description"))
+    rowcount = property(attrgetter("_real.rowcount"))
+    fetchone = property(attrgetter("_real.fetchone"))
+    fetchall = property(attrgetter("_real.fetchall"))
+    close = property(attrgetter("_real.close"))
 
     def _opened(self) -> Any:
         if (real := self._real) is _UNOPENED:
@@ -219,7 +221,7 @@ class Cursor:
                 real = lease.checkout.dbapi.cursor()
             else:
                 real = lease.checkout.dbapi.cursor(*self._args, **self._options)
-            vars(self)["_real"] = real
+            force_setattr(self, "_real", real)
         return real
 
     def _send(self, method: str, sql: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Self:
@@ -234,7 +236,7 @@ class Cursor:
             # Follow-up work that meets the commit waits for it, and goes on by itself if it succeeded.
             if not (self._roaming and lease.can_move and lease.sharing.wait_for_end()):
                 raise
-            vars(self)["_real"] = self._roaming.current().cursor(*self._args, **self._options)
+            force_setattr(self, "_real", self._roaming.current().cursor(*self._args, **self._options))
             getattr(self._real, method)(sql, *args, **options)
             return self
         party = lease.party

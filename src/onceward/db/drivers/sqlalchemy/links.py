@@ -28,7 +28,7 @@ class Checkout:
         self.dialect = pool._dialect
         self.dbapi, self.raw = pooled.dbapi_connection, pooled.driver_connection
         self.autocommits = self._autocommits()  # as the application set it up, before a link changes that
-        self.restore: Callable[[], None] = lambda: None
+        self.restore: Callable[[], object] = tuple
         self.running = False
         self.active_at_s = self.due_back_s = 0.0
         self.wanted = False  # as its link was

@@ -2,17 +2,18 @@
 
 from typing import Any
 
+from onceward.core.transient import Transient
 from onceward.db.drivers.sqlalchemy.lease import Cursor, Lease
 
 
-class Roaming:
+class Roaming(Transient, dict=True, weakref=True):
     """A session's connection that outlives a transaction, as in a background task or a second attempt.
 
     It is a lease while that lasts, and afterwards whatever the pool then gives.
     """
 
-    def __init__(self, pool: Any, held: Any) -> None:
-        self._pool, self._held = pool, held
+    _pool: Any
+    _held: Any
 
     def current(self) -> Any:
         held = self._held
@@ -45,8 +46,3 @@ class Roaming:
 
     def _close_special(self, transaction_reset: bool = False) -> None:
         self.close()
-
-    @property
-    def leased(self) -> bool:
-        """False if a commit would be a real one."""
-        return isinstance(self._held, Lease)

@@ -65,6 +65,7 @@ class EngineLink(Link):
         self._engine, self.checkout, self._inner = engine, checkout, inner
         self.isolation = self._default_isolation = isolation
         self.autocommits, self.can_hold = inner.autocommits, inner.can_hold
+        vars(self).update(in_transaction=inner.in_transaction, broken=inner.broken, fileno=inner.fileno)
         self.sharing: Sharing | None = None
         self.sessions: dict[Session, _Use] = {}  # those that the work used
         self._older: list[Session] = []  # open before it, with nothing unsent then
@@ -260,7 +261,8 @@ class EngineLink(Link):
     async def release(self) -> None:
         self._released, self.checkout.wanted = True, self.wanted
         await self._inner.release()
-        await self._rewind_sessions()
+        if not self._committed:
+            await self._rewind_sessions()
         self._forget()
 
     async def discard(self) -> None:
@@ -272,13 +274,12 @@ class EngineLink(Link):
         with suppress(Exception):
             await self._inner.discard()
         await self.checkout.discard(broken=broken)
-        await self._rewind_sessions()
+        if not self._committed:
+            await self._rewind_sessions()
         self._forget()
 
     async def _rewind_sessions(self) -> None:
         """A session that outlives the attempt, as Flask's does, must not remember what was rolled back."""
-        if self._committed:
-            return
         for session, use in list(self.sessions.items()):
             ours = use.thread == threading.get_ident() and not session._flushing  # or follow-up work has it
             if ours and not isinstance(session.bind, Connection):
@@ -300,12 +301,3 @@ class EngineLink(Link):
     def leftovers(self) -> Operation[None] | None:
         reopened, self.reopened = self.reopened, None
         return self.checkout.call(reopened.close) if reopened and reopened.left_open() else None
-
-    def in_transaction(self) -> bool:
-        return self._inner.in_transaction()
-
-    def broken(self) -> bool:
-        return self._inner.broken()
-
-    def fileno(self) -> int | None:
-        return self._inner.fileno()

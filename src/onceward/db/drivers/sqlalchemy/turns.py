@@ -3,19 +3,17 @@
 import asyncio
 import threading
 import time
+from _thread import RLock
 
 from sqlalchemy.util import await_only
 
 from onceward.core.runner import run_sync
 
 
-class ThreadTurns:
+class ThreadTurns(RLock):  # type: ignore[misc]  # only its stub is final
     worker = holder = staticmethod(threading.get_ident)
     drive = staticmethod(run_sync)
-
-    def __init__(self) -> None:
-        lock = threading.RLock()
-        self.take, self.leave = lock.acquire, lock.release
+    take, leave = RLock.acquire, RLock.release
 
     async def wait(self) -> None:
         self.take()
