@@ -28,7 +28,6 @@ from onceward.core.runner import Operation, Runner
 from onceward.core.signals import Ending, Trace
 from onceward.core.store import PURGE_BATCH_ROWS, Store
 from onceward.core.transaction import (
-    ANSWERED,
     CLEANUP_TIMEOUT_S,
     KeyTaken,
     NestedTransaction,
@@ -214,7 +213,7 @@ class Attempts(Transient):
         if link:
             link.deadline_s = time.monotonic() + DATABASE_TIMEOUT_S
         await transaction.complete(results)
-        transaction.phase, self._active = ANSWERED, False
+        transaction.phase, self._active = Phase.ANSWERED, False
         if self._unconfirmed and link and not results:  # a commit that wrote has waited for the standby
             await self._confirm(link)
         self._committed = True
@@ -273,7 +272,7 @@ class Attempts(Transient):
         self._end_trace("nothing-to-do")
 
     async def _finish(self) -> None:
-        self.transaction.phase, self._active = ANSWERED, False
+        self.transaction.phase, self._active = Phase.ANSWERED, False
         self._allow(DATABASE_TIMEOUT_S)
         await self.transaction.rollback()
         if link := self._link:

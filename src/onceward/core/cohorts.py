@@ -9,7 +9,7 @@ import time
 from functools import lru_cache
 
 _TURNS = 6  # as many as a short transaction takes
-_LONGEST_S = 0.01  # where other work makes the turns long, empty places cost more than a group saves
+_LONGEST_S = 0.02  # where other work makes the turns long, empty places cost more than a group saves
 
 
 class Cohorts:
@@ -19,12 +19,11 @@ class Cohorts:
         self._loop = loop
         self._members: list[asyncio.Future[None]] = []
 
-    def add(self, woken: asyncio.Future[None]) -> asyncio.Future[None]:
+    def add(self, woken: asyncio.Future[None]) -> None:
         """Members wake in the order in which they were added."""
         if not self._members:
             self._loop.call_soon(self._count_down, _TURNS, time.monotonic() + _LONGEST_S)
         self._members.append(woken)
-        return woken
 
     def _count_down(self, turns: int, until_s: float) -> None:
         if turns > 1 and time.monotonic() < until_s:
@@ -37,13 +36,3 @@ class Cohorts:
 
 
 cohorts_of = lru_cache(8)(Cohorts)  # one that is dropped still wakes its members
-
-
-def end_with_the_next_cohort() -> asyncio.Future[None]:
-    """For a request that has been answered, and has just let another in.
-
-    It is about to free as many objects as that one will make. If a group did each in one go, the garbage
-    collector would take that for growth, and run for nothing up to ten times as often.
-    """
-    woken: asyncio.Future[None] = asyncio.Future()
-    return cohorts_of(woken.get_loop()).add(woken)

@@ -124,7 +124,7 @@ class Gate:
         with self._lock:
             fewer = max(self._places - most_places, 0)
             self._places, self._free = self._places - fewer, self._free - fewer
-            self.admits_in_groups = self._places >= _LEAST_PLACES_FOR_GROUPS
+            self._admits_in_groups = self._places >= _LEAST_PLACES_FOR_GROUPS
             self._reserved = int(self._places >= _LEAST_PLACES_TO_RESERVE_ONE)
 
     async def enter(self, runner: Runner, scope: str) -> Self:
@@ -153,7 +153,7 @@ class Gate:
             if self.waiting.size and self._admit(neediest := self._neediest()):
                 ticket = self.waiting.pop(neediest)
                 ticket.admitted = True
-                ticket.signal.set_with_others() if self.admits_in_groups else ticket.signal.set()
+                ticket.signal.set_with_others() if self._admits_in_groups else ticket.signal.set()
             if self._held:
                 return
         self._on_empty()

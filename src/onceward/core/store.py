@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import cached_property
 
 from onceward.core.flights import Flights
 from onceward.core.gate import Budget, Gate
@@ -23,6 +22,8 @@ class Store:
         self.dialect = driver.dialect
         self.settings = settings
         self.runner = runner
+        # For callers on an event loop, whichever kind the driver is.
+        self.loop_runner = ThreadedRunner(driver.writers + (driver.readers or 0)) if runner is SYNC else ASYNC
         self.mode = Mode(settings.isolation, settings.claim_timeout_ms, settings.lock_timeout_ms)
         self.handler_mode = self.mode._replace(savepoint=True)
         self.counts: Counter[str] = Counter()
@@ -39,13 +40,6 @@ class Store:
         return Gate(
             places, settings.max_queue, settings.queue_timeout_s, self.driver.give_back_spares, self.counts
         )
-
-    @cached_property
-    def loop_runner(self) -> Runner:
-        """The runner for callers on an event loop, whichever kind the driver is."""
-        if self.runner is not SYNC:
-            return ASYNC
-        return ThreadedRunner(self.driver.writers + (self.driver.readers or 0))
 
     def purge_due(self, recorded: int) -> bool:
         """Each purge can remove twice what was recorded since the last, so a backlog always shrinks."""

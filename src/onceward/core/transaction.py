@@ -31,10 +31,6 @@ class Phase(Enum):
     ABANDONED = auto()  # over, with work perhaps still running that must commit nothing
 
 
-# For what every request reads: before Python 3.12, reading a member from its enum is slow.
-OPEN, ANSWERED = Phase.OPEN, Phase.ANSWERED
-
-
 class KeyTaken(Exception):
     """The unique constraint refused a record: another attempt completed the key first."""
 
@@ -51,7 +47,7 @@ def current(source: object) -> Transaction | None:
     transaction = CURRENT.get()
     while transaction is not None and transaction.store.driver.source is not source:
         transaction = transaction.enclosing
-    if transaction is None or transaction.phase is ANSWERED:
+    if transaction is None or transaction.phase is Phase.ANSWERED:
         return source.open_transaction() if isinstance(source, Host) else None
     transaction.require_open()
     transaction.joined = True
@@ -73,7 +69,7 @@ class Transaction(Transient, weakref=True):
     hooks: list[Callable[[], object]]
     other_databases: tuple[object, ...] = ()  # where the route allows commits apart from the key
     enclosing: Transaction | None = field(default_factory=CURRENT.get)
-    phase: Phase = OPEN
+    phase: Phase = Phase.OPEN
     claims: Sequence[Claim] = ()
     fault: Fault | None = None  # what dooms this attempt, even if the handler swallowed it
     final: bool = False  # the handler asked for its refusal to be recorded
@@ -116,12 +112,12 @@ class Transaction(Transient, weakref=True):
             self.fault = Fault.CONFLICT
 
     def require_open(self) -> None:
-        if self.phase is not OPEN:
+        if self.phase is not Phase.OPEN:
             raise SetupError("The protected transaction is over, so this code can no longer use it.")
 
     def touch(self) -> None:
         """The application is about to use the connection directly."""
-        if self.phase is not OPEN:
+        if self.phase is not Phase.OPEN:
             self.require_open()
         self._pristine, self._unreleased = False, None
         if not self.blocks:
@@ -236,7 +232,7 @@ class Block(Transient, weakref=True):
         transaction = self._transaction
         _INNERMOST_BLOCK.set(self._outer)
         transaction.blocks.remove(self)
-        if transaction.phase is not OPEN:
+        if transaction.phase is not Phase.OPEN:
             return None
         if error is not None:
             transaction.note(error)

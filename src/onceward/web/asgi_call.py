@@ -5,7 +5,6 @@ import sys
 from collections.abc import Awaitable, Sequence
 from typing import Any
 
-from onceward.core.cohorts import end_with_the_next_cohort
 from onceward.core.errors import OncewardError, SetupError
 from onceward.core.http import REPLAYED, Exchange, Route, check_replay, stream_refused
 from onceward.core.records import Answer, Claim
@@ -154,8 +153,6 @@ class ProtectedCall(Transient):
             self._refusal, self._unwinding = error, True
         if self._unwinding:
             raise _Unwind
-        if (gate := self._store.write_gate).waiting.size and gate.admits_in_groups and self.answered:
-            await end_with_the_next_cohort()
 
     def _gather(self, start: Message, message: Message) -> None:
         """Keep one of an answer's several parts."""

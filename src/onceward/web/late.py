@@ -26,7 +26,7 @@ from onceward.core.keys import check_name
 from onceward.core.protocol import Turn
 from onceward.core.records import BUSY, Answer, Claim, decode_result
 from onceward.core.runner import Operation
-from onceward.core.transaction import ANSWERED, CURRENT, Transaction
+from onceward.core.transaction import CURRENT, Phase, Transaction
 from onceward.core.transient import Transient
 from onceward.web.early import EarlyPlace, queue_early
 from onceward.web.exchanges import open_exchange
@@ -47,16 +47,13 @@ class Key(Enum):
     DECIDED = auto()  # the handler will not run
 
 
-UNKNOWN, HELD, WANTED, DECIDED = Key.UNKNOWN, Key.HELD, Key.WANTED, Key.DECIDED
-
-
 class LateExchange(Transient):
     """Has the methods of an `Exchange`."""
 
     _guarded: Guarded
     _claim: Claim | OncewardError | None  # with no scope yet, or the error for an unfit key
     _line: str  # equal ones queue as one caller
-    key: Key = UNKNOWN
+    key: Key = Key.UNKNOWN
     transaction: Transaction | None = None
     entered: bool = False  # this pass got through every check before the handler
     likely_status: int = 503  # for a framework whose hooks must see some response of a skipped pass
@@ -86,10 +83,10 @@ class LateExchange(Transient):
             await self.close()
         guarded = self._guarded
         if guarded.external:
-            if self.key is UNKNOWN:
+            if self.key is Key.UNKNOWN:
                 await guarded.lobby.enter(guarded.runner, self._line)
                 self._in_lobby = True
-        elif guarded.authentication_queries is False and self.key is UNKNOWN:
+        elif guarded.authentication_queries is False and self.key is Key.UNKNOWN:
             if guarded.store.write_gate.waiting.size and isinstance(self._claim, Claim):
                 self._place = await queue_early(guarded, self._line, self._claim)
             self.transaction = self._not_begun = NotBegun(
@@ -101,17 +98,17 @@ class LateExchange(Transient):
 
     async def _goes_on(self) -> bool:
         """Whether the last pass's exchange has begun another. If not, the key may be decided."""
-        if self._exchange and self._keyless and self.key is UNKNOWN:  # it counts the attempts
+        if self._exchange and self._keyless and self.key is Key.UNKNOWN:  # it counts the attempts
             await self._exchange.replay()
             self.transaction = self._keyless.transaction
             return True
         if self._exchange and self._caller is not None and self._verdict is None:
             self._verdict = await self._exchange.replay()
             if self._verdict is None:
-                self.key, self.transaction = HELD, self._exchange.transaction
+                self.key, self.transaction = Key.HELD, self._exchange.transaction
                 return True
         if self._verdict is not None:
-            self.key = DECIDED
+            self.key = Key.DECIDED
             if isinstance(self._verdict, OncewardError):
                 raise self._verdict
             self.likely_status = self._verdict.status
@@ -127,7 +124,7 @@ class LateExchange(Transient):
 
     def _likely_claim(self) -> Claim | None:
         caller = self._guarded.callers.likely(self._line)
-        if not (caller and self.key is UNKNOWN and isinstance(self._claim, Claim)):
+        if not (caller and self.key is Key.UNKNOWN and isinstance(self._claim, Claim)):
             return None
         claim = replace(self._claim, scope=caller)
         is_copy = self._guarded.store.flights.busy(claim.identity)  # which waits for the first
@@ -143,15 +140,15 @@ class LateExchange(Transient):
                 elif name != self._caller:
                     raise SetupError("scope= gave two different callers for one request. It must be stable.")
             except OncewardError as error:
-                self.key, self._verdict, self.likely_status = DECIDED, error, error.status
+                self.key, self._verdict, self.likely_status = Key.DECIDED, error, error.status
             finally:
                 if self._in_lobby:
                     self._leave_lobby()
-            if self.key is HELD:
+            if self.key is Key.HELD:
                 if self._turn:
                     self._turn.identified()
                 return
-            if self.key is not WANTED and not isinstance(self._verdict, OncewardError):
+            if self.key is not Key.WANTED and not isinstance(self._verdict, OncewardError):
                 return
         self._skipped = True
         raise HandlerSkipped
@@ -170,26 +167,26 @@ class LateExchange(Transient):
     async def _claim_late(self, attempts: Attempts, turn: Turn, claim: Claim | None) -> None:
         guarded = self._guarded
         guarded.authentication_queries = guarded.authentication_queries or attempts.transaction.joined
-        self.key = HELD
+        self.key = Key.HELD
         if claim is None:
             return
         guarded.callers.confirm(self._line, claim.scope)
-        self.key, self._exchange = WANTED, Exchange(guarded.route, turn, guarded.runner, keyed=True)
+        self.key, self._exchange = Key.WANTED, Exchange(guarded.route, turn, guarded.runner, keyed=True)
         try:
             record = await turn.claim_late(claim)
         except Exception:
             return  # the claim before the next pass meets the same fault, and retries or explains it
         if record is None:
-            self.key = HELD
+            self.key = Key.HELD
         elif record is not BUSY:
-            self.key, self.likely_status = DECIDED, 422
+            self.key, self.likely_status = Key.DECIDED, 422
             if record.result and record.fingerprint == claim.fingerprint:
                 self.likely_status = getattr(decode_result(record.result), "status", 500)
 
     async def _begin(self, caller: str, claim: Claim | None) -> None:
         assert self._not_begun is not None
         CURRENT.set(self._not_begun.enclosing)
-        self.key, guarded = WANTED, self._guarded
+        self.key, guarded = Key.WANTED, self._guarded
         if not (inside := self._place.take(caller) if self._place else None):
             guarded.callers.confirm(self._line, caller)
         try:
@@ -197,17 +194,17 @@ class LateExchange(Transient):
                 guarded.store, guarded.runner, guarded.route, caller, claim, inside
             )
             if recorded := await exchange.replay():
-                self.key, self._verdict, self.likely_status = DECIDED, recorded, recorded.status
+                self.key, self._verdict, self.likely_status = Key.DECIDED, recorded, recorded.status
                 await exchange.close()
                 await self._begin_keyless()  # for what the remaining checks write
             else:
-                self.key, self.transaction = HELD, exchange.transaction
+                self.key, self.transaction = Key.HELD, exchange.transaction
         finally:
             CURRENT.set(self.transaction)
 
     async def _take_lease(self, caller: str, claim: Claim | None) -> None:
         store, runner, route = self._guarded.store, self._guarded.runner, self._guarded.route
-        self.key = WANTED
+        self.key = Key.WANTED
         self._exchange = open_exchange(store, runner, dataclasses.replace(route, wait_s=0), caller, claim)
         try:
             self._verdict = recorded = await self._exchange.replay()
@@ -215,12 +212,12 @@ class LateExchange(Transient):
             await self._exchange.close()
             self._exchange = open_exchange(store, runner, route, caller, claim)
         else:
-            self.key, self.likely_status = (DECIDED, recorded.status) if recorded else (HELD, 503)
+            self.key, self.likely_status = (Key.DECIDED, recorded.status) if recorded else (Key.HELD, 503)
 
     def enter(self) -> None:
         """Call it just before the handler. Raises HandlerSkipped if the handler must not run."""
         self.entered = True
-        if self.key is not HELD:
+        if self.key is not Key.HELD:
             self._skipped = True
             raise HandlerSkipped
 
@@ -229,7 +226,7 @@ class LateExchange(Transient):
         self._verdict = answer
 
     def check_answer_size(self, size_bytes: int) -> None:
-        if self._exchange and self.key is HELD:
+        if self._exchange and self.key is Key.HELD:
             self._exchange.check_answer_size(size_bytes)
 
     def settle(self, answer: Answer, *, handled: bool = True) -> Operation[bool]:
@@ -245,7 +242,7 @@ class LateExchange(Transient):
     async def _settle_without_key(self, answer: Answer) -> bool:
         if not self._is_void():
             return True
-        denied = self.key is DECIDED and answer.status in DENIALS and not self._skipped
+        denied = self.key is Key.DECIDED and answer.status in DENIALS and not self._skipped
         await self._end_void_pass()
         return denied
 
@@ -258,19 +255,19 @@ class LateExchange(Transient):
         return self._exchange is not None and await self._exchange.abandon(error)
 
     def _is_void(self) -> bool:
-        return self.key in (WANTED, DECIDED) or bool(self._not_begun and self._not_begun.wanted)
+        return self.key in (Key.WANTED, Key.DECIDED) or bool(self._not_begun and self._not_begun.wanted)
 
     async def _end_void_pass(self) -> None:
         if self._not_begun and self._not_begun.wanted:
             self._guarded.authentication_queries, self._not_begun = True, None
-            if self._exchange and self.key is HELD:
+            if self._exchange and self.key is Key.HELD:
                 await self._exchange.close()
-        elif self.key is DECIDED:
+        elif self.key is Key.DECIDED:
             self._vetted = True
         keyless, self._keyless = self._keyless, None
         if keyless:
             # `finish` makes sure that a record which this transaction saw is safe to tell a client.
-            await (keyless.finish() if self.key is DECIDED else keyless.close())
+            await (keyless.finish() if self.key is Key.DECIDED else keyless.close())
 
     async def close(self) -> None:
         if self._in_lobby:
@@ -278,7 +275,7 @@ class LateExchange(Transient):
         if self._caller is None and (self._place or (self._keyless and self._keyless.likely)):
             self._guarded.callers.doubt(self._line)
         if self._not_begun:
-            self._not_begun.phase = ANSWERED
+            self._not_begun.phase = Phase.ANSWERED
         if self._exchange:
             await self._exchange.close()
 

@@ -13,6 +13,7 @@ from onceward.core.ports import Dialect, Driver, Link, Mode, Params, Rows, State
 from onceward.core.transaction import Block, Transaction, current
 from onceward.core.transient import Transient
 from onceward.db.drivers.asyncpg_pipeline import COMMIT, PIPELINES, Pipeline, usable
+from onceward.db.drivers.asyncpg_spares import Spares
 from onceward.db.drivers.errors import cannot_connect, malformed_url
 from onceward.db.drivers.hosts import AsyncpgConnector, Hosts
 from onceward.db.drivers.pooler import adapt_asyncpg
@@ -118,11 +119,15 @@ class AsyncpgLink(Link):
             await self._raw.execute("ROLLBACK")
 
     async def release(self) -> None:
-        self._raw._top_xact = None
-        if self.connection._con is not None:
-            # pool.release() without its shielding task. If cancelled, the holder closes the connection.
-            self._raw._on_release()
-            await self.connection._holder.release(None)
+        raw, proxy = self._raw, self.connection
+        raw._top_xact = None
+        if proxy._con is not None:
+            # pool.release() without its shielding task. If cancelled, either closes the connection.
+            raw._on_release()
+            if self.wanted and not raw._protocol._is_cancelling():
+                await self._pool.spares.keep(proxy)
+            else:
+                await proxy._holder.release(None)
 
     async def discard(self) -> None:
         self._raw.terminate()
@@ -202,16 +207,22 @@ class _JoinedTransaction(Block):
         await self.__aexit__(None, Exception(), None)
 
 
-def _joining(pool_class: Any) -> type:
+def _joining(pool: Any) -> type:
     """A subclass, because a pool has no attributes of its own to replace. Its queries all use `acquire`."""
+    pool_class: Any = type(pool)
 
     class JoiningPool(pool_class):  # type: ignore[misc]
         __slots__ = ()
         acquire_apart = pool_class.acquire
+        # Not if the application prepares a connection for each user.
+        spares = Spares(allowed=pool._setup is None and acquire_apart is asyncpg.Pool.acquire)
 
         def acquire(self, **options: Any) -> Any:
             transaction = current(self)
-            return self.acquire_apart(**options) if transaction is None else _JoinedConnection(transaction)
+            if transaction is None:
+                self.spares.give_way()
+                return self.acquire_apart(**options)
+            return _JoinedConnection(transaction)
 
         async def release(self, connection: Any, **options: Any) -> None:
             if not isinstance(connection, _JoinedConnection):
@@ -223,7 +234,7 @@ def _joining(pool_class: Any) -> type:
 class AsyncpgDriver(Driver):
     def __init__(self, pool: Any, dialect: Dialect) -> None:
         if not hasattr(pool, "acquire_apart"):
-            pool.__class__ = _joining(type(pool))
+            pool.__class__ = _joining(pool)
         if pool._connect is asyncpg.connect:
             pool._connect = AsyncpgConnector()
         self.dialect = dialect
@@ -231,10 +242,14 @@ class AsyncpgDriver(Driver):
         self.writers = pool.get_max_size()
 
     async def connect(self, *, read_only: bool = False) -> Link:
+        pool = self._pool
         try:
-            return AsyncpgLink(self._pool, await self._pool.acquire_apart())
+            return AsyncpgLink(pool, pool.spares.take() or await pool.acquire_apart())
         except _CONNECT_ERRORS as error:
             raise cannot_connect() from error
+
+    def give_back_spares(self) -> None:
+        self._pool.spares.give_back()
 
 
 class AsyncpgUrlDriver(Driver):
@@ -263,7 +278,12 @@ class AsyncpgUrlDriver(Driver):
         to_one = partial(asyncpg.connect, timeout=self._hosts.timeout_s, **options)
         return await self._hosts.connect(to_one, *_CONNECT_ERRORS)
 
+    def give_back_spares(self) -> None:
+        if self._opened:
+            self._opened.give_back_spares()
+
     async def close(self) -> None:
+        self.give_back_spares()
         opened, self._opened = self._opened, None
         if opened is not None:
             pool: Any = opened.source

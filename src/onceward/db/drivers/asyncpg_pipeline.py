@@ -84,7 +84,7 @@ class Pipeline:
     async def send(
         self, connection: Any, sql: str, params: Params, query: str, args: Sequence[Any], between: bytes = b""
     ) -> Any:
-        """Run `sql`, any messages `between`, and then `query`, whose rows it gives."""
+        """Run `sql`, any messages `between`, and then any `query`, whose rows it gives."""
         transport, messages = connection._transport, b""
         try:
             if sql not in self._prepared:
@@ -103,6 +103,8 @@ class Pipeline:
                     pass  # the transport's write will tell
             if messages:
                 transport.write(messages)
+            if not query:  # the cheapest exchange that ends with a Sync
+                return await connection._protocol.close_portal("", None)
             statement = self._statements.get(query)
             if statement is None or statement.closed or not statement.name:  # an unnamed one does not last
                 statement = self._statements[query] = await connection._get_statement(query, None)

@@ -6,7 +6,7 @@ The format does not name its type, so the SQL must cast each parameter, or give 
 import struct
 from collections.abc import Callable
 from functools import cache
-from operator import call, methodcaller
+from operator import methodcaller
 from typing import Any
 
 from onceward.core.ports import Params
@@ -29,7 +29,7 @@ def _encoders(encoding: str) -> dict[type, Callable[[Any], Any]]:
     by_type: dict[type, Callable[[Any], Any]] = {
         bytes: bytes,
         int: struct.Struct("!q").pack,
-        str: methodcaller("encode", encoding),
+        str: str.encode if encoding == "utf-8" else methodcaller("encode", encoding),
         list: array,
         type(None): lambda _: None,
     }
@@ -38,10 +38,10 @@ def _encoders(encoding: str) -> dict[type, Callable[[Any], Any]]:
 
 def encode(sql: str, params: Params, encoding: str) -> list[Any]:
     """In the order of the statement's `numbered` parameters. NULL stays None."""
-    values = list(map(params.__getitem__, numbered(sql)[1]))
-    return list(map(call, map(_encoders(encoding).__getitem__, map(type, values)), values, strict=True))
+    encoders = _encoders(encoding)
+    return [encoders[type(value := params[name])](value) for name in numbered(sql)[1]]
 
 
 def sized(values: list[bytes]) -> bytes:
     """Each value after its length."""
-    return b"".join(map(bytes.__add__, map(INT32, map(len, values)), values, strict=True))
+    return b"".join([INT32(len(value)) + value for value in values])

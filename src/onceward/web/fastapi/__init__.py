@@ -1,7 +1,8 @@
 """FastAPI: one `Idempotency` for the application, and its decorator under each route's own."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
+from inspect import markcoroutinefunction
 from typing import Any, Unpack
 
 from anyio.to_thread import current_default_thread_limiter
@@ -84,12 +85,13 @@ class _Mount:
 
     def _middleware(self, app: App) -> App:
         # Other middleware takes anything but a coroutine function for an ASGI 2 application.
-        async def start_first(scope: Scope, receive: Receive, send: Send) -> None:
+        @markcoroutinefunction
+        def start_first(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
             if scope["type"] == "lifespan":
-                return await checked_lifespan(app, self._start, scope, receive, send)
+                return checked_lifespan(app, self._start, scope, receive, send)
             if not self._installed:  # the server, or a test client, ran no lifespan
                 self._install()
-            return await app(scope, receive, send)
+            return app(scope, receive, send)
 
         return start_first
 

@@ -17,7 +17,7 @@ from sqlalchemy.orm import Session
 
 from onceward.core.errors import SetupError
 from onceward.core.ports import Fault
-from onceward.core.transaction import ANSWERED, CURRENT, OPEN, Transaction
+from onceward.core.transaction import CURRENT, Phase, Transaction
 from onceward.db.drivers.sqlalchemy.follow_up import Reopened
 from onceward.db.drivers.sqlalchemy.lease import Cursor, Lease
 from onceward.db.drivers.sqlalchemy.roaming import Roaming
@@ -86,12 +86,12 @@ def _only_read(connection: Any) -> bool:
     """Whether every statement of a second engine's transaction was seen, and none could write."""
     began = getattr(connection, "info", {}).pop(_ONLY_READ, None)
     transaction = began and began()
-    return transaction is not None and transaction.phase is OPEN
+    return transaction is not None and transaction.phase is Phase.OPEN
 
 
 def _open() -> Transaction | None:
     transaction = CURRENT.get()
-    return None if transaction is None or transaction.phase is ANSWERED else transaction
+    return None if transaction is None or transaction.phase is Phase.ANSWERED else transaction
 
 
 def _reopened() -> Reopened | None:
@@ -109,7 +109,7 @@ def _before_statement(cursor: Any, sql: str, *rest: Any) -> None:
     if type(cursor) is Cursor or (transaction := CURRENT.get()) is None or rest[-1] is None:
         return
     dialect, kind = rest[-1].dialect, kind_of(sql)
-    if transaction.phase is ANSWERED:
+    if transaction.phase is Phase.ANSWERED:
         if kind is Kind.WRITE and (reopened := _reopened()):
             reopened.written.add(rest[-1].root_connection)
         return

@@ -16,7 +16,7 @@ from msgspec import field
 
 from onceward.core.errors import SetupError
 from onceward.core.transient import Transient
-from onceward.db.drivers.sqlalchemy.statements import READ, WRITE, Kind, depends_on, tables_written
+from onceward.db.drivers.sqlalchemy.statements import Kind, depends_on, tables_written
 
 _OWNER = attrgetter("owner")
 _COMPACT_EVERY = 8
@@ -79,7 +79,7 @@ class Journal(Transient):
         if len(self.segments) != 1 or self.spare or party.marks:
             return False
         (only,) = self.segments
-        if only.owner is not party or only.kind is not WRITE:
+        if only.owner is not party or only.kind is not Kind.WRITE:
             return False
         only.writes.add(sql)
         return True
@@ -93,12 +93,12 @@ class Journal(Transient):
 
     def add(self, party: Party, kind: Kind, sql: str) -> None:
         segments = self.segments
-        if kind is WRITE:
+        if kind is Kind.WRITE:
             for each in segments:
                 other = each.owner
                 if other is party:
                     if each.awaits_write:
-                        each.kind = WRITE
+                        each.kind = Kind.WRITE
                 elif other and not other.given and self._meets(sql, each):
                     raise interleaved()
         if self.on_top(party):
@@ -109,7 +109,7 @@ class Journal(Transient):
             top = self._push(State.PENDING, party)
         if kind > top.kind:
             top.kind = kind
-        if kind is WRITE:
+        if kind is Kind.WRITE:
             top.writes.add(sql)
 
     @staticmethod
@@ -135,7 +135,7 @@ class Journal(Transient):
 
     def pending(self, party: Party) -> Kind:
         """The most that `party` has done and not committed."""
-        most = READ
+        most = Kind.READ
         for each in self.segments:
             if each.owner is party and each.kind > most:
                 most = each.kind

@@ -17,10 +17,6 @@ from onceward.db.drivers.sqlalchemy.journal import Party
 from onceward.db.drivers.sqlalchemy.links import Checkout
 from onceward.db.drivers.sqlalchemy.sharing import Over, Sharing
 from onceward.db.drivers.sqlalchemy.statements import (
-    CALL,
-    READ,
-    ROLLBACK_TO,
-    WRITE,
     Kind,
     kind_of,
     savepoint_name,
@@ -82,9 +78,9 @@ class Lease(Transient, dict=True, weakref=True):
         sharing = self.sharing
         sharing.require_usable()
         if self.checkout.dialect.is_async:  # outside a greenlet, so no savepoint can be taken
-            sharing.journal.add(self.party, CALL, "")
+            sharing.journal.add(self.party, Kind.CALL, "")
         else:
-            self.run(CALL, "")
+            self.run(Kind.CALL, "")
         self.party.changed = True
         return self.checkout.raw
 
@@ -97,14 +93,14 @@ class Lease(Transient, dict=True, weakref=True):
         turns = sharing.turns
         turns.take()
         try:
-            if kind is not ROLLBACK_TO:  # never refused, which would hide the error that led to it
+            if kind is not Kind.ROLLBACK_TO:  # never refused, which would hide the error that led to it
                 sharing.require_usable()
                 if party.failed or party.lost:
                     self._refuse()
-            if kind > WRITE:
+            if kind > Kind.WRITE:
                 self._control(kind, sql)
                 return
-            if sharing.database == "mysql" and kind is WRITE and commits_implicitly(sql):
+            if sharing.database == "mysql" and kind is Kind.WRITE and commits_implicitly(sql):
                 sharing.spoil(ended_early())
             sharing.prepare(party, kind, sql)
             try:
@@ -174,7 +170,7 @@ class Lease(Transient, dict=True, weakref=True):
         sharing, party = self.sharing, self.party
         party.marks.clear()
         self._begun = party.failed = party.lost = party.changed = party.unlocked = False
-        if not sharing.over and sharing.journal.pending(party) is not READ:
+        if not sharing.over and sharing.journal.pending(party) is not Kind.READ:
             sharing.turns.take()
             try:
                 sharing.undo(party)
@@ -228,8 +224,8 @@ class Cursor(Transient, weakref=True):
         lease = self._lease
         text = sql if isinstance(sql, str) else sql.decode("latin-1") if isinstance(sql, bytes) else "?"
         kind = kind_of(text)
-        if kind is CALL and lease.sharing.database == "sqlite":  # its functions cannot write
-            kind = READ
+        if kind is Kind.CALL and lease.sharing.database == "sqlite":  # its functions cannot write
+            kind = Kind.READ
         try:
             lease.run(kind, text, lambda: getattr(self._opened(), method)(sql, *args, **options))
         except Over:
@@ -241,7 +237,9 @@ class Cursor(Transient, weakref=True):
             return self
         party = lease.party
         if not party.changed:
-            party.changed = kind is CALL or (kind is WRITE and bool(self.rowcount or self.description))
+            party.changed = kind is Kind.CALL or (
+                kind is Kind.WRITE and bool(self.rowcount or self.description)
+            )
         if lease.autocommit and lease.commits_each_statement:
             lease.commit()
         return self
@@ -261,7 +259,7 @@ class Cursor(Transient, weakref=True):
 
     def __getattr__(self, name: str) -> Any:
         if name in _CURSOR_WRITES:
-            self._lease.run(WRITE, "")
+            self._lease.run(Kind.WRITE, "")
             self._lease.party.changed = True
         return getattr(self._opened(), name)
 

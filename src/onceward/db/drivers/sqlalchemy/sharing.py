@@ -5,10 +5,10 @@ from typing import NoReturn
 
 from onceward.core.errors import SetupError, Unavailable
 from onceward.core.ports import Fault, Link
-from onceward.core.transaction import OPEN, Transaction, ended_early
+from onceward.core.transaction import Phase, Transaction, ended_early
 from onceward.core.transient import Transient
 from onceward.db.drivers.sqlalchemy.journal import Journal, Party, interleaved
-from onceward.db.drivers.sqlalchemy.statements import CALL, READ, WRITE, Kind
+from onceward.db.drivers.sqlalchemy.statements import Kind
 from onceward.db.drivers.sqlalchemy.turns import TaskTurns, ThreadTurns
 
 POLL_S = 0.002
@@ -57,7 +57,7 @@ class Sharing(Transient):
         """Whether another task or thread is between a write and its commit."""
         return any(
             not party.given
-            and self.journal.pending(party) is WRITE
+            and self.journal.pending(party) is Kind.WRITE
             and self.turns.runs_elsewhere(party.worker)
             for party in self.journal.parties()
         )
@@ -68,7 +68,7 @@ class Sharing(Transient):
 
     def require_usable(self) -> None:
         transaction = self.transaction
-        if self.concluded or self.over or transaction.phase is not OPEN:
+        if self.concluded or self.over or transaction.phase is not Phase.OPEN:
             raise over()
         if self.error:
             raise SetupError(*self.error.args)
@@ -78,18 +78,18 @@ class Sharing(Transient):
     def prepare(self, party: Party, kind: Kind, sql: str) -> None:
         """Before one of a session's statements."""
         journal = self.journal
-        if kind is not READ:
+        if kind is not Kind.READ:
             party.worker = self.turns.holder()
-        if kind is WRITE and journal.continues(party, sql):
+        if kind is Kind.WRITE and journal.continues(party, sql):
             return
         if journal.dead:
             self.turns.drive(self.undo_dead())
         # On PostgreSQL a read that fails needs a savepoint to return to as well.
-        if kind is READ and self.database != "postgres":
+        if kind is Kind.READ and self.database != "postgres":
             return
         if journal.spare is None and not journal.on_top(party):
             self.turns.drive(self._take_savepoint())
-        if kind is not READ:
+        if kind is not Kind.READ:
             try:
                 journal.add(party, kind, sql)
             except SetupError as error:
@@ -113,7 +113,7 @@ class Sharing(Transient):
             await self._return_to(savepoint)
 
     async def _return_to(self, savepoint: str) -> None:
-        if self.error or self.transaction.fault or self.transaction.phase is not OPEN:
+        if self.error or self.transaction.fault or self.transaction.phase is not Phase.OPEN:
             return
         try:
             await self.transaction.roll_back_to(savepoint)
@@ -181,7 +181,7 @@ class Sharing(Transient):
                 self.spoil(uncommitted())
             party.lost = pending is Kind.WRITE and not party.given
             party.unlocked = pending is Kind.LOCK
-            journal.end(party, keep=party.given or pending < CALL)
+            journal.end(party, keep=party.given or pending < Kind.CALL)
         if journal.dead:
             await self.undo_dead()
             self.require_usable()

@@ -19,9 +19,6 @@ class Kind(IntEnum):
     END = auto()
 
 
-# For what runs with every statement: before Python 3.12, reading a member from its enum is slow.
-READ, CALL, WRITE, ROLLBACK_TO = Kind.READ, Kind.CALL, Kind.WRITE, Kind.ROLLBACK_TO
-
 _LONGEST_CACHED = 8192
 _QUOTED = "quoted__"
 _NOT_CODE = re.compile(
