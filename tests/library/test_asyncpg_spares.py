@@ -112,8 +112,9 @@ async def test_a_spare_that_the_server_closed_leaves_its_holders_next_user_alone
 
 async def test_the_rest_of_the_application_never_waits_for_a_spare(postgres_url):
     async with beside_other_work(postgres_url) as (once, pool):
+        asked_earlier = [pool.acquire(timeout=5) for _ in range(3)]
         await backend(once)
-        whole_pool = [await pool.acquire(timeout=5) for _ in range(3)]
+        whole_pool = [await each for each in asked_earlier]
         assert checked_out(pool) == 3
         await asyncio.gather(*map(pool.release, whole_pool))
 

@@ -8,6 +8,7 @@ from sqlalchemy import event
 
 from onceward.db.drivers.sqlalchemy import spares
 from tests.sqlalchemy.engines import App
+from tests.support.postgres import query
 from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.databases("postgres", "mysql")
@@ -78,6 +79,39 @@ async def test_the_rest_of_the_application_never_waits_for_a_spare(package, url,
         whole_pool = [await app.call(app.engine.connect) for _ in range(3)]
         for connection in whole_pool:
             await app.call(connection.close)
+
+
+async def leave_spares(app, count):
+    driver = app.once._store.driver
+    on_a_thread = app.once._store.loop_runner.io
+    links = [await on_a_thread(driver.connect()) for _ in range(count)]
+    for link in links:
+        link.wanted = True
+        await on_a_thread(link.release())
+    assert app.engine.pool.checkedout() == count
+
+
+@pytest.mark.databases("postgres")
+async def test_spares_that_lost_their_server_cost_one_attempt_between_them(package, url, monkeypatch):
+    async with counting_visits(package, url, monkeypatch, pool_size=13) as app, beside_other_work(app):
+        await leave_spares(app, 12)
+        query(
+            url,
+            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
+            "WHERE datname = current_database() AND pid <> pg_backend_pid()",
+        )
+        await app.run(lambda conn: app.note("paid"))
+        assert await app.notes() == ["paid"]
+
+
+async def test_disposing_of_an_engine_closes_its_spares(package, url, monkeypatch):
+    async with counting_visits(package, url, monkeypatch, pool_size=4) as app:
+        closed = []
+        event.listen(app.engine, "close", lambda connection, record: closed.append(connection))
+        async with beside_other_work(app):
+            await leave_spares(app, 3)
+        await app.call(app.engine.dispose)
+        assert len(closed) == 3
 
 
 async def test_a_queue_shares_one_visit_to_the_pool(package, url, monkeypatch):

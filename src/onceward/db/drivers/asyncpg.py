@@ -219,10 +219,12 @@ def _joining(pool: Any) -> type:
 
         def acquire(self, **options: Any) -> Any:
             transaction = current(self)
-            if transaction is None:
-                self.spares.give_way()
-                return self.acquire_apart(**options)
-            return _JoinedConnection(transaction)
+            return self.acquire_apart(**options) if transaction is None else _JoinedConnection(transaction)
+
+        def _acquire(self, timeout: float | None) -> Any:
+            """Called when what `acquire` gave is awaited."""
+            self.spares.give_way()
+            return super()._acquire(timeout)
 
         async def release(self, connection: Any, **options: Any) -> None:
             if not isinstance(connection, _JoinedConnection):

@@ -9,6 +9,9 @@ class Idle[T]:
         # After a fork, the parent's must be neither used nor closed.
         self._by_process: dict[int, list[T]] = defaultdict(list)
 
+    def __bool__(self) -> bool:
+        return bool(self._by_process[os.getpid()])
+
     def take(self) -> T | None:
         try:
             return self._by_process[os.getpid()].pop()

@@ -83,7 +83,7 @@ def _converse(raw: Any, statements: Sequence[Statement]) -> Generator[Any, Any, 
     # psycopg's `send` and `is_busy` give up the GIL, and its `fetch_many` does four times for each result.
     if libpq.flush():
         yield from generators.send(libpq)
-    if (yield _READABLE):  # the sync's result, at least, is still to come
+    elif (yield _READABLE):  # the sync's result, at least, is still to come
         libpq.consume_input()
     results = []
     for prepared in (*expected, None):  # the last is the sync's

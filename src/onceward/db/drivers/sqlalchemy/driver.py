@@ -56,6 +56,11 @@ def _joining(pool_class: Any, places: int) -> type:
                 self.dispatch.checkout(lease, record, roaming)
             return roaming
 
+        def dispose(self) -> None:
+            while self.spares.give_way():
+                pass
+            super().dispose()
+
     Joining.__name__ = Joining.__qualname__ = pool_class.__name__
     Joining.__module__ = pool_class.__module__  # which names its logger
     return Joining
@@ -147,7 +152,7 @@ class EngineDriver(Driver):
         return checkout
 
     def give_back_spares(self) -> None:
-        self._spares.give_back()
+        self._spares.give_back(is_async=self._sync_engine.dialect.is_async)
 
     async def close(self) -> None:
         if self._owned:

@@ -37,15 +37,25 @@ class Spares:
         return True
 
     async def take(self) -> Checkout | None:
-        while (checkout := self._kept.take()) and time.monotonic() > checkout.due_back_s:
+        while (checkout := self._kept.take()) and (
+            time.monotonic() > checkout.due_back_s
+            # Another has lost its server since this one was made.
+            or checkout.pool._invalidate_time > checkout.pooled._connection_record.starttime
+        ):
             await checkout.check_in()
         return checkout
 
-    def give_way(self) -> None:
+    def give_way(self) -> bool:
         """For the rest of the application, which is about to ask the pool and must not wait for a spare."""
         if checkout := self._kept.take():
             checkout.close()
+        return checkout is not None
 
-    def give_back(self) -> None:
+    def give_back(self, *, is_async: bool) -> None:
+        """On an event loop it takes a task. Until that runs, `dispose()` must still find them here."""
+        if self._kept:
+            (ASYNC.spawn if is_async else run_sync)(self._check_in())
+
+    async def _check_in(self) -> None:
         while checkout := self._kept.take():
-            (ASYNC.spawn if checkout.dialect.is_async else run_sync)(checkout.check_in())
+            await checkout.check_in()
