@@ -29,7 +29,7 @@ def summarise(suite: Suite, results: Results) -> dict:
             row["ratio_to"] = {name: row["per_second"] / rate for name, rate in baselines.items() if rate}
             if suite.controls:
                 control = rounds.get(suite.controls.get(contestant), ())
-                pairs = zip(map(_rate, rounds[contestant]), map(_rate, control), strict=True)
+                pairs = zip(map(_rate, rounds[contestant]), map(_rate, control), strict=False)
                 row["ratio_to"]["control"] = _median(own / its for own, its in pairs if its)
         if rows:
             loads[load] = rows
