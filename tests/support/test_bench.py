@@ -7,7 +7,8 @@ from functools import partial
 import psutil
 import pytest
 
-from bench.harness import Incorrect, Settings
+from bench.harness import Incorrect, Measurement, Results, Sample, Settings, Suite
+from bench.report import summarise
 from bench.slices import in_slices
 from bench.transfers import TransferServer, create_books, read_books
 from tests.support.postgres import query
@@ -49,6 +50,18 @@ def test_answers_must_match_the_books(unprotected, postgres_url):
     query(postgres_url, "DELETE FROM transfers")
     with pytest.raises(Incorrect, match="not in the database"):
         unprotected.verify()
+
+
+def test_a_share_is_the_median_of_each_rounds_own():
+    rates = {"plain": (100, 1000, 10), "protected": (90, 800, 5)}
+    measurements = [
+        Measurement(name, "spread", number, Sample(correct, 1), 1, None, 0)
+        for name, rounds in rates.items()
+        for number, correct in enumerate(rounds)
+    ]
+    suite = Suite(dict.fromkeys(rates), ["spread"], baselines=[], controls={"protected": "plain"})
+    rows = summarise(suite, Results(measurements))["loads"]["spread"]
+    assert [row["ratio_to"]["control"] for row in rows.values()] == [None, 0.8]
 
 
 def test_servers_take_turns_and_none_stays_frozen_after_a_load_fails(spawn):
