@@ -48,7 +48,9 @@ class Engine:
     def query(self, sql):
         if self.kind != "sqlite":
             return (mysql if self.kind == "mysql" else postgres).query(self.url, sql)
-        with contextlib.closing(sqlite3.connect(self.url[10:], 30, isolation_level=None)) as connection:
+        with contextlib.closing(
+            sqlite3.connect(self.url[10:], timeout=30, isolation_level=None)
+        ) as connection:
             return connection.execute(sql).fetchall()
 
     def run_script(self, script):
