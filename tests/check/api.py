@@ -169,6 +169,8 @@ class Handler(BaseHTTPRequestHandler):
         try:
             status, document = self.run_once(key, fingerprint)
             self.answer(status, document)
+            if self.has("lingers"):
+                time.sleep(0.04)  # As middleware does that frees its lock after the answer has left.
             if self.has("forgets_on_reset") and self.client_is_gone(10):
                 self.connection.recv(1)
         except ConnectionResetError:
@@ -183,7 +185,8 @@ class Handler(BaseHTTPRequestHandler):
             if recorded != fingerprint and not self.has("no_fingerprint"):
                 if self.has("mismatch_forgets"):
                     api.sql("DELETE FROM records WHERE key = ?", key)
-                return 400 if self.has("mismatch_400") else 422, {"error": "key reused"}
+                status = 400 if self.has("mismatch_400") else 409 if self.has("mismatch_409") else 422
+                return status, {"error": "key reused"}
             if self.has("refuses_retries"):
                 return 409, {"error": "duplicate"}
             if self.has("repeats_behind_replay"):

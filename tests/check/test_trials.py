@@ -42,6 +42,26 @@ def test_a_planted_fault_fails_its_trial(serve, check, traits, trial, kind, show
     assert "--effects" in blind["not_seen"][0]
 
 
+@pytest.mark.parametrize(
+    ("fault", "trial"),
+    [
+        ("no_fingerprint", "other-body"),
+        ("null_key no_fingerprint", "missing-key"),
+        ("shortens_keys", "malformed-key"),
+        ("shared_keys", "two-callers"),
+    ],
+)
+def test_a_lock_that_outlasts_its_answer_hides_no_fault(serve, check, fault, trial):
+    api = serve("conflicts", "lingers", *fault.split())
+    assert trial in check(api.url, *CALLERS, effects=None, patience="10s").named("failed")
+
+
+def test_a_409_that_lasts_is_the_refusal(serve, check):
+    report = check(serve("mismatch_409").url, patience="300ms")
+    assert (report["exit_code"], report.named("noted")) == (0, {"other-body"}), report
+    assert report.trial("other-body")["detail"] == "refused with 409"
+
+
 def test_one_fault_is_not_blamed_on_other_trials(serve, check):
     assert check(serve("mismatch_forgets").url).named("failed") == {"other-body"}
 
@@ -51,6 +71,7 @@ def test_one_fault_is_not_blamed_on_other_trials(serve, check):
     ("traits", "noted"),
     [
         ("conflicts", set()),
+        ("conflicts lingers", set()),
         ("optional_key replays_200", set()),
         ("volatile", set()),
         ("quoted_keys", set()),

@@ -108,6 +108,13 @@ class Session:
         """Sends once, and again only while the server asks for that."""
         return self._persist(operation, label, busy_seconds=0, through_errors=False)
 
+    def follow(self, operation: Operation, label: str) -> Answer:
+        """Sends a request that the server may file under the key that it has just answered.
+
+        A lock can outlast its answer, and the 409 of that moment would hide what the server does next.
+        """
+        return self._persist(operation, label, busy_seconds=self._brief_seconds, through_errors=False)
+
     def perform(self, operation: Operation, label: str = "request") -> Answer:
         """Sends a new operation that the trial needs to succeed."""
         return self.require(self.attempt(operation, label))
@@ -126,8 +133,12 @@ class Session:
     ) -> Answer:
         """Retries a finished operation, or waits up to `busy_seconds` for one that may be in flight."""
         if busy_seconds is None:
-            busy_seconds = 0 if self.refuses_retries else _BRIEF_SECONDS
+            busy_seconds = self._brief_seconds
         return self._persist(operation, label, busy_seconds=busy_seconds, through_errors=True)
+
+    @property
+    def _brief_seconds(self) -> float:
+        return 0 if self.refuses_retries else _BRIEF_SECONDS
 
     def _persist(
         self, operation: Operation, label: str, *, busy_seconds: float, through_errors: bool

@@ -105,7 +105,7 @@ def other_body(session: Session) -> str:
     first = session.perform(operation)
     session.expect(1, "one request")
     changed = replace(operation, body=template.replace(UNIQUE, operation.unique.encode()))
-    reuse = session.attempt(changed, "other body")
+    reuse = session.follow(changed, "other body")
     repeated = session.count(int(reuse.ok and session.identity.same(first, reuse) is False))
     if repeated or session.identity.same(first, reuse) is False:
         raise Broken("repeated effect: one key ran a second time when the body changed")
@@ -154,7 +154,7 @@ def missing_key(session: Session) -> str:
     if counted:
         session.judge_count(counted, 1, "a request without a key")
     template = session.options.changed_data
-    second = session.attempt(session.operation(template, key=None), "second request")
+    second = session.follow(session.operation(template, key=None), "second request")
     if not second.ok:
         session.notes.depart(f"one request without a key was accepted, and the next got {second.status}")
     elif not _ran_apart(session, first, second):
@@ -179,7 +179,7 @@ def malformed_key(session: Session) -> str:
         if long_key not in key:
             session.notes.depart("a key with an unclosed quote is accepted; it is no string by the draft")
             continue
-        sibling = session.attempt(session.operation(key=session.spell(long_key[:-1] + "j")), "other ending")
+        sibling = session.follow(session.operation(key=session.spell(long_key[:-1] + "j")), "other ending")
         if not sibling.ok:
             session.notes.depart(f"a long key that differs only at its end gets {sibling.status}")
         elif not _ran_apart(session, first, sibling):
@@ -214,7 +214,7 @@ def two_callers(session: Session) -> str:
             session.expect(1, "one request")
             if theirs:
                 theirs.moved()
-            second = session.attempt(replace(operation, caller=caller), "second caller")
+            second = session.follow(replace(operation, caller=caller), "second caller")
             if second.unavailable:
                 raise CannotTell(f"the second caller got {session.quote(second)}")
             if not second.ok:
