@@ -98,7 +98,8 @@ class Traffic:
 
 @pytest.mark.parametrize("fault", ["freeze", "crash"])
 async def test_workers_follow_a_promotion(cluster, cluster_url, on_primary, stack, served, fault):
-    workers = await open_workers(cluster_url, stack) | {"service": served}
+    # At SERIALIZABLE these slow writes conflict, and their retries take up to 6 s with no fault at all.
+    workers = await open_workers(cluster_url, stack, isolation="read-committed") | {"service": served}
 
     async def all_acknowledge_after(moment):
         await until(lambda: all(each.first_after(moment) for each in traffic), "every driver to commit")
