@@ -98,7 +98,7 @@ def _converse(raw: Any, statements: Sequence[Statement]) -> Generator[Any, Any, 
         else:
             results.append(result)
     libpq.exit_pipeline_mode()
-    # Older psycopg counts on a rollback to forget statements that an error kept it from preparing.
+    # psycopg 3.3.6 counts on a rollback to forget statements that an error kept it from preparing.
     if had_failed and libpq.transaction_status != _IN_ERROR and manager.clear():
         yield from manager.maintain_gen(raw)
     return results[:-1]
