@@ -118,7 +118,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         api = self.server
-        api.requests.append((self.command, self.headers))
+        with api.db_lock:
+            api.requests.append((self.command, self.headers))
+            number = len(api.requests)
         raw = self.rfile.read(int(self.headers["Content-Length"]))
         if not raw:
             return None
@@ -127,7 +129,7 @@ class Handler(BaseHTTPRequestHandler):
         key = self.headers["X-Request-Key" if self.has("own_header") else "Idempotency-Key"]
         if self.has("redirects"):
             return self.reply(307, {}, Location=api.elsewhere)
-        if self.has("rate_limited") and len(api.requests) % 7 == 0:
+        if self.has("rate_limited") and number % 7 == 0:
             return self.reply(429, {})
         if self.has("fixed_amount") and self.body["amount"] != 5:
             return self.reply(422, {"error": "the amount must be 5"})
@@ -170,7 +172,7 @@ class Handler(BaseHTTPRequestHandler):
             status, document = self.run_once(key, fingerprint)
             self.answer(status, document)
             if self.has("lingers"):
-                time.sleep(0.04)  # As middleware does that frees its lock after the answer has left.
+                time.sleep(0.1)  # As middleware does that frees its lock after the answer has left.
             if self.has("forgets_on_reset") and self.client_is_gone(10):
                 self.connection.recv(1)
         except ConnectionResetError:

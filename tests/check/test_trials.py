@@ -1,6 +1,10 @@
 """Each planted fault is caught by its trial, and no habit of a correct API is taken for one."""
 
+import time
+
 import pytest
+
+from onceward.check.session import Session
 
 CALLERS = ("--header", "Authorization: Bearer alice-key", "--other-header", "Authorization: Bearer bob-key")
 WITH_REFERENCE = '{"amount": 5, "reference": "order-{{unique}}"}'
@@ -45,7 +49,9 @@ def test_a_planted_fault_fails_its_trial(serve, check, traits, trial, kind, show
 @pytest.mark.parametrize(
     ("fault", "trial"),
     [
+        ("finds_by_body", "new-key"),
         ("no_fingerprint", "other-body"),
+        ("refuses_retries mismatch_forgets", "other-body"),
         ("null_key no_fingerprint", "missing-key"),
         ("shortens_keys", "malformed-key"),
         ("shared_keys", "two-callers"),
@@ -53,13 +59,28 @@ def test_a_planted_fault_fails_its_trial(serve, check, traits, trial, kind, show
 )
 def test_a_lock_that_outlasts_its_answer_hides_no_fault(serve, check, fault, trial):
     api = serve("conflicts", "lingers", *fault.split())
-    assert trial in check(api.url, *CALLERS, effects=None, patience="10s").named("failed")
+    assert trial in check(api.url, *CALLERS, effects=None).named("failed")
 
 
 def test_a_409_that_lasts_is_the_refusal(serve, check):
     report = check(serve("mismatch_409").url, patience="300ms")
     assert (report["exit_code"], report.named("noted")) == (0, {"other-body"}), report
     assert report.trial("other-body")["detail"] == "refused with 409"
+    assert report["writes_sent"] > check(serve().url)["writes_sent"]
+
+
+def test_a_stalled_checker_asks_again(serve, check, monkeypatch):
+    send = Session.send
+
+    def stalling(session, operation, label, **faults):
+        answer = send(session, operation, label, **faults)
+        if label == "other body" and answer.in_flight:
+            time.sleep(session.options.patience_seconds)
+        return answer
+
+    monkeypatch.setattr(Session, "send", stalling)
+    report = check(serve("conflicts", "lingers").url, effects=None, patience="2s")
+    assert "other-body" in report.named("passed"), report
 
 
 def test_one_fault_is_not_blamed_on_other_trials(serve, check):

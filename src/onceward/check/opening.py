@@ -96,7 +96,7 @@ def open_session(session: Session) -> Opening:
         session.note_count(distance)
         retry_effects = distance / session.step
 
-    second = session.attempt(session.operation(), "second request")
+    second = session.follow(session.operation(), "second request")
     second_effects = session.count(int(second.ok))
     session.latency_seconds = min(first.latency_seconds, second.latency_seconds)
     if second.ok:

@@ -113,7 +113,7 @@ class Session:
 
         A lock can outlast its answer, and the 409 of that moment would hide what the server does next.
         """
-        return self._persist(operation, label, busy_seconds=self._brief_seconds, through_errors=False)
+        return self._persist(operation, label, busy_seconds=_BRIEF_SECONDS, through_errors=False)
 
     def perform(self, operation: Operation, label: str = "request") -> Answer:
         """Sends a new operation that the trial needs to succeed."""
@@ -125,26 +125,18 @@ class Session:
         return answer
 
     def retry(
-        self,
-        operation: Operation,
-        label: str = "retry",
-        *,
-        busy_seconds: float | None = None,
+        self, operation: Operation, label: str = "retry", *, busy_seconds: float | None = None
     ) -> Answer:
         """Retries a finished operation, or waits up to `busy_seconds` for one that may be in flight."""
         if busy_seconds is None:
-            busy_seconds = self._brief_seconds
+            busy_seconds = _BRIEF_SECONDS
         return self._persist(operation, label, busy_seconds=busy_seconds, through_errors=True)
-
-    @property
-    def _brief_seconds(self) -> float:
-        return 0 if self.refuses_retries else _BRIEF_SECONDS
 
     def _persist(
         self, operation: Operation, label: str, *, busy_seconds: float, through_errors: bool
     ) -> Answer:
         started, patience_seconds = time.monotonic(), self.options.patience_seconds
-        answer = self.send(operation, label)
+        answer, sent_seconds = self.send(operation, label), 0.0
         for retries_left in reversed(range(_MAX_RETRIES)):
             invited = answer.status == 429 or "retry-after" in answer.headers
             if answer.unavailable and (invited or through_errors):
@@ -154,13 +146,18 @@ class Session:
             else:
                 break
             elapsed_seconds = time.monotonic() - started
-            if elapsed_seconds >= limit_seconds:
+            # A 409 speaks of when it was sent, however late a stalled checker reads it.
+            if (sent_seconds if answer.in_flight else elapsed_seconds) >= limit_seconds:
                 break
             if retries_left == _ANNOUNCED_RETRY and limit_seconds > _BRIEF_SECONDS:
                 self.progress(f"  still no result for a key; retrying for up to {limit_seconds:.0f} s")
             # The pauses grow so that the last retry falls on the limit.
             pause_seconds = max(limit_seconds / _BACKOFF**retries_left - elapsed_seconds, 0.05)
-            time.sleep(min(max(pause_seconds, answer.retry_after_seconds), limit_seconds - elapsed_seconds))
+            if self.refuses_retries and answer.in_flight and limit_seconds <= _BRIEF_SECONDS:
+                pause_seconds = limit_seconds  # one resend: every retry gets 409, and writes are limited
+            left_seconds = max(limit_seconds - elapsed_seconds, 0)
+            time.sleep(min(max(pause_seconds, answer.retry_after_seconds), left_seconds))
+            sent_seconds = time.monotonic() - started
             answer = self.send(operation, label)
         return answer
 
