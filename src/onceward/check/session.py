@@ -125,11 +125,9 @@ class Session:
         return answer
 
     def retry(
-        self, operation: Operation, label: str = "retry", *, busy_seconds: float | None = None
+        self, operation: Operation, label: str = "retry", *, busy_seconds: float = _BRIEF_SECONDS
     ) -> Answer:
         """Retries a finished operation, or waits up to `busy_seconds` for one that may be in flight."""
-        if busy_seconds is None:
-            busy_seconds = _BRIEF_SECONDS
         return self._persist(operation, label, busy_seconds=busy_seconds, through_errors=True)
 
     def _persist(

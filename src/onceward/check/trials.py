@@ -65,8 +65,11 @@ def racing_copies(session: Session) -> str:
         operation = session.operation()
         answers = race(session, operation, spread)
         winners = [answer for answer in answers if answer.ok]
-        retry = session.retry(operation, busy_seconds=None if winners else session.options.patience_seconds)
-        first = winners[0] if winners else session.require(retry)
+        if winners:
+            first, retry = winners[0], session.retry(operation)
+        else:
+            retry = session.retry(operation, busy_seconds=session.options.patience_seconds)
+            first = session.require(retry)
         session.expect(1, f"{RACE_COPIES} copies of one request")
         session.judge_replay(first, retry)
         for answer in answers:
